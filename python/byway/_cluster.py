@@ -72,7 +72,7 @@ class Cluster:
 
 def start(
     workers: int = 1,
-    devices_per_worker: int = 1,
+    devices_per_worker: int | None = None,
     *,
     slices: int = 1,
     platform: str = "cpu",

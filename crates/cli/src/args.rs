@@ -84,11 +84,14 @@ pub struct WorkerArgs {
     /// The worker id to take [default: any free one]
     #[arg(long, value_name = "ID")]
     pub slot: Option<u32>,
-    /// How many devices it has
-    #[arg(long, visible_alias = "devices-per-worker", value_name = "K", default_value_t = 1)]
+    /// How many devices it has [default: 1, or its share of the machine's GPUs]
+    #[arg(long, visible_alias = "devices-per-worker", value_name = "K")]
     #[arg(value_parser = value_parser!(u32).range(1..=MAX_DEVICES))]
-    pub devices: u32,
-    /// The kind of device
+    pub devices: Option<u32>,
+    /// Take part I, counted from 0, of N equal parts of the machine's GPUs and memory
+    #[arg(long, value_name = "I/N", default_value = "0/1")]
+    pub share: crate::Share,
+    /// The kind of device: cpu, cuda, or the name or path of another PJRT plugin
     #[arg(long, default_value = "cpu")]
     pub platform: String,
     /// The most that its arrays may take, such as 16GiB [default: 90% of the machine's memory]
@@ -112,13 +115,13 @@ pub struct Cluster {
     /// How many worker processes
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_WORKERS))]
     pub workers: u32,
-    /// How many devices each worker has
-    #[arg(long, value_name = "K", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_DEVICES))]
-    pub devices_per_worker: u32,
+    /// How many devices each worker has [default: 1, or an equal share of the machine's GPUs]
+    #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..=MAX_DEVICES))]
+    pub devices_per_worker: Option<u32>,
     /// Into how many equal slices the workers are grouped
     #[arg(long, value_name = "S", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
     pub slices: u32,
-    /// The kind of device
+    /// The kind of device: cpu, cuda, or the name or path of another PJRT plugin
     #[arg(long, default_value = "cpu")]
     pub platform: String,
     /// The most that one worker's arrays may take, such as 16GiB [default: an equal share of 90%
@@ -176,7 +179,6 @@ impl Cluster {
         } = self;
         let mut flags = vec![
             format!("--workers={workers}"),
-            format!("--devices-per-worker={devices_per_worker}"),
             format!("--slices={slices}"),
             format!("--platform={platform}"),
             format!("--heartbeat-timeout={}", heartbeat_timeout.as_secs_f64()),
@@ -188,6 +190,7 @@ impl Cluster {
         flags.extend(
             launch_deadline.map(|limit| format!("--launch-deadline={}", limit.as_secs_f64())),
         );
+        flags.extend(devices_per_worker.map(|count| format!("--devices-per-worker={count}")));
         flags.extend(memory_per_worker.map(|bytes| format!("--memory-per-worker={bytes}")));
         flags.extend(worker_env.iter().map(|(name, value)| format!("--worker-env={name}={value}")));
         flags

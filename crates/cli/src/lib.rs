@@ -6,6 +6,7 @@ mod memory;
 mod process;
 mod profile;
 mod run;
+mod share;
 mod status;
 mod supervisor;
 mod up;
@@ -21,16 +22,19 @@ use tracing_subscriber::EnvFilter;
 
 use crate::args::{Cli, Command, WorkerArgs};
 
+pub use share::Share;
+
 /// What the command needs from the Python that it runs in.
 pub trait Host {
     /// The interpreter, in which the cluster's other processes are started too.
     fn python(&self) -> PathBuf;
 
-    /// The engine and features of a worker with this many devices.
+    /// The engine and features of a worker with this many devices, or else the usual number.
     fn worker(
         &self,
         platform: &str,
-        devices: u32,
+        devices: Option<u32>,
+        share: Share,
     ) -> byway_link::Result<(Arc<dyn Platform>, Features)>;
 }
 
@@ -82,11 +86,11 @@ fn block_on(main: impl Future<Output = Result<i32>>) -> Result<i32> {
 
 fn worker(args: WorkerArgs, host: &dyn Host) -> Result<i32> {
     let (platform, features) =
-        host.worker(&args.platform, args.devices).context("cannot start a worker")?;
+        host.worker(&args.platform, args.devices, args.share).context("cannot start a worker")?;
     let options = byway_worker::Options {
         controller: args.join,
         slot: args.slot.map(byway_link::WorkerId),
-        memory: args.memory.unwrap_or_else(|| memory::default_budget(1)),
+        memory: args.memory.unwrap_or_else(|| args.share.default_memory(&args.platform)),
         patience: args.join_timeout,
     };
     block_on(async { Err(byway_worker::run(options, platform, features).await.into()) })

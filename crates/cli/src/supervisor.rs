@@ -20,7 +20,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::args::Cluster;
-use crate::{memory, process};
+use crate::{Share, process};
 
 /// How many of a dead worker's last lines its error carries, and how long a line may be.
 const LAST_LINES: usize = 8;
@@ -115,17 +115,16 @@ impl Supervisor {
 
     fn spawn(&self, worker: WorkerId) -> std::io::Result<(Child, pipe::Receiver)> {
         let cluster = &self.cluster;
-        let memory =
-            cluster.memory_per_worker.unwrap_or_else(|| memory::default_budget(cluster.workers));
         let (reader, writer) = std::io::pipe()?;
         let mut command = process::byway(&self.python, "worker");
         command.args([
             format!("--join={}", Address::from(self.server.address())),
             format!("--slot={worker}"),
-            format!("--devices={}", cluster.devices_per_worker),
+            format!("--share={}", Share { index: worker.0, count: cluster.workers }),
             format!("--platform={}", cluster.platform),
-            format!("--memory={memory}"),
         ]);
+        command.args(cluster.devices_per_worker.map(|count| format!("--devices={count}")));
+        command.args(cluster.memory_per_worker.map(|bytes| format!("--memory={bytes}")));
         CLIENT_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
         command.env("PYTHONUNBUFFERED", "1").envs(cluster.worker_env.iter().cloned());
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);

@@ -1,7 +1,7 @@
 //! The cluster as a client sees it.
 
 use byway_array::{DeviceId, MemoryKind};
-use byway_link::WorkerId;
+use byway_link::{Attribute, WorkerId};
 
 use crate::proto::attribute_map::value::Value;
 use crate::proto::{self, init_response};
@@ -22,6 +22,8 @@ pub struct Cluster {
     pub platform: String,
     /// The platform's version.
     pub platform_version: String,
+    /// What all its devices have in common, such as `compute_capability`.
+    pub attributes: Vec<(String, Attribute)>,
     /// All devices, by id.
     pub devices: Vec<Device>,
 }
@@ -45,7 +47,7 @@ pub fn encode(cluster: &Cluster, session_id: u64) -> proto::InitResponse {
         platform_name: cluster.platform.clone(),
         platform_version: cluster.platform_version.clone(),
         runtime_type: RUNTIME_TYPE.into(),
-        all_devices: cluster.devices.iter().map(|d| device(d, &cluster.platform)).collect(),
+        all_devices: cluster.devices.iter().map(|d| device(d, cluster)).collect(),
         memories: ids.iter().flat_map(|&id| memories(id)).collect(),
         addressable_device_ids: ids.clone(),
         primary_device_ids: ids,
@@ -56,8 +58,8 @@ pub fn encode(cluster: &Cluster, session_id: u64) -> proto::InitResponse {
     }
 }
 
-fn device(device: &Device, platform: &str) -> init_response::Device {
-    let id = device.id.0 as i32;
+fn device(device: &Device, cluster: &Cluster) -> init_response::Device {
+    let (id, platform) = (device.id.0 as i32, cluster.platform.as_str());
     let memory_ids: Vec<i32> = memories(id).map(|memory| memory.id).collect();
     let (initial, rest) = platform.split_at_checked(1).unwrap_or_default();
     // Orbax tells workers apart by `virtual_task_index`, and the client package knows a byway
@@ -68,6 +70,11 @@ fn device(device: &Device, platform: &str) -> init_response::Device {
         ("byway_worker", device.worker.0),
         ("colocation_id", device.id.0),
     ];
+    let numbers = numbers.map(|(name, value)| (name.into(), Value::Int64Value(value.into())));
+    let hardware = cluster.attributes.iter().cloned().map(|(name, value)| match value {
+        Attribute::Text(text) => (name, Value::StringValue(text.into())),
+        Attribute::Number(number) => (name, Value::Int64Value(number)),
+    });
     init_response::Device {
         id,
         local_hardware_id: id,
@@ -78,7 +85,7 @@ fn device(device: &Device, platform: &str) -> init_response::Device {
         to_string: format!("{}{rest}Device(id={id})", initial.to_uppercase()),
         default_memory_id: Some(memory_ids[0]),
         memory_ids,
-        attributes: Some(attributes(numbers.map(|(k, v)| (k.into(), Value::Int64Value(v.into()))))),
+        attributes: Some(attributes(hardware.chain(numbers))),
         platform_name: platform.into(),
     }
 }

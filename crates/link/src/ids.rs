@@ -44,6 +44,12 @@ impl WorkerId {
     }
 }
 
+impl Epoch {
+    /// A key space of the rendezvous store that outlasts all epochs, and in which the first value
+    /// of a key stays. Through it a replacement learns the devices as the others know them.
+    pub const FOUNDING: Self = Self(u64::MAX - 1);
+}
+
 impl BufferId {
     /// The id of the `n`th buffer after this one. An op's outputs have consecutive ids.
     pub fn nth(self, n: usize) -> Self {

@@ -26,7 +26,9 @@ pub use error::{Code, Error, Result};
 pub use frame::{Frame, FrameReader, decode, encode, encode_frame};
 pub use handshake::{Hello, MAGIC, Registration, Role, VERSION, Welcome, accept, connect};
 pub use ids::{BufferId, Epoch, OpId, ProgramId, SessionId, Topology, WorkerId};
-pub use message::{Command, DeviceInfo, Launch, PeerMessage, Query, Question, Report, Stats};
+pub use message::{
+    Attribute, Command, DeviceInfo, Launch, PeerMessage, Query, Question, Report, Stats,
+};
 pub use outbox::Outbox;
 pub use owner::check_owner;
 pub use program::{

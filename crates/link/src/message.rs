@@ -153,6 +153,17 @@ pub struct DeviceInfo {
     pub kind: String,
     /// Whatever else changes the code that it compiles: flags, and the features of the processor.
     pub target: String,
+    /// What programs read from its devices, such as `compute_capability`.
+    pub attributes: Vec<(String, Attribute)>,
+}
+
+/// The value of a device's attribute.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Attribute {
+    /// A string.
+    Text(String),
+    /// An integer.
+    Number(i64),
 }
 
 /// A worker's present state.

@@ -83,7 +83,11 @@ impl Engine for JaxEngine {
     fn info(&self) -> Result<DeviceInfo> {
         let (platform, platform_version, kind, target) =
             with_python(|py| self.call(py, "info", ())?.extract())?;
-        Ok(DeviceInfo { platform, platform_version, kind, target })
+        Ok(DeviceInfo { platform, platform_version, kind, target, attributes: Vec::new() })
+    }
+
+    fn own_memory(&self) -> Option<u64> {
+        None
     }
 
     fn compile(&self, program: &Source) -> Result<(Compiled, Handle)> {

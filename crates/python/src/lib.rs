@@ -31,9 +31,10 @@ impl byway_cli::Host for Interpreter {
     fn worker(
         &self,
         platform: &str,
-        devices: u32,
+        devices: Option<u32>,
+        share: byway_cli::Share,
     ) -> byway_link::Result<(Arc<dyn Platform>, Features)> {
-        let platform = Arc::new(platform::Jaxlib::new(platform, devices)?);
+        let platform = Arc::new(platform::Jaxlib::new(platform, devices, share)?);
         let mut features = Features::new();
         features.insert(byway_link::COLOCATED, Arc::new(colocated::Colocated::default()));
         features.insert(byway_calibration::sinks::FEATURE, Arc::new(calibration::Saver::new()?));

@@ -62,10 +62,10 @@ fn node(worker: byway_link::WorkerId) -> u32 {
 
 impl Jaxlib {
     /// Loads jaxlib, and fails if it cannot serve this platform.
-    pub fn new(platform: &str, devices: u32) -> Result<Self> {
+    pub fn new(platform: &str, devices: Option<u32>, _: byway_cli::Share) -> Result<Self> {
         let name =
             with_python(|py| py.import(ENGINE)?.call_method1("load", (platform,))?.extract())?;
-        Ok(Self { name, devices })
+        Ok(Self { name, devices: devices.unwrap_or(1) })
     }
 }
 

@@ -20,6 +20,9 @@ enum Entry {
 impl Store {
     pub fn put(&mut self, epoch: Epoch, key: String, value: Bytes) {
         let keys = self.epochs.entry(epoch).or_default();
+        if epoch == Epoch::FOUNDING && matches!(keys.get(&key), Some(Entry::Set(_))) {
+            return;
+        }
         if let Some(Entry::Awaited(askers)) = keys.insert(key, Entry::Set(value.clone())) {
             askers.into_iter().for_each(|asker| asker.answer(Ok(value.clone())));
         }

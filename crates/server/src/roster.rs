@@ -129,8 +129,9 @@ impl Roster {
             let device = |id| Device { id: DeviceId(id), kind: kind.clone(), worker, slice };
             devices.extend(topology.devices(worker).map(device));
         }
-        let DeviceInfo { platform, platform_version, .. } = self.seats.first()?.info.clone()?;
-        Some(Cluster { platform, platform_version, devices })
+        let DeviceInfo { platform, platform_version, attributes, .. } =
+            self.seats.first()?.info.clone()?;
+        Some(Cluster { platform, platform_version, attributes, devices })
     }
 
     fn choose_slot(&self, new: &Registration) -> Result<WorkerId> {

@@ -64,6 +64,9 @@ pub trait Engine: Send + Sync {
     /// Describes the devices.
     fn info(&self) -> Result<DeviceInfo>;
 
+    /// How many bytes its devices hold together, unless their memory is the host's. Never blocks.
+    fn own_memory(&self) -> Option<u64>;
+
     /// Compiles a program, which need not use any local device.
     fn compile(&self, source: &Source) -> Result<(Compiled, Handle)>;
 

@@ -2,18 +2,34 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use byway_array::DeviceId;
+use byway_array::{DeviceId, MemoryKind, ShardSpec};
 use byway_link::{Code, Error, Result};
 
 pub struct Meter {
     first_device: u32,
     used: Box<[AtomicU64]>,
     pub limit: u64,
+    has_own_memory: bool,
 }
 
 impl Meter {
-    pub fn new(devices: std::ops::Range<u32>, limit: u64) -> Self {
-        Self { first_device: devices.start, used: devices.map(|_| 0.into()).collect(), limit }
+    /// `own_memory` is what the devices hold, unless their memory is the host's.
+    pub fn new(devices: std::ops::Range<u32>, limit: u64, own_memory: Option<u64>) -> Self {
+        Self {
+            first_device: devices.start,
+            used: devices.map(|_| 0.into()).collect(),
+            limit: limit.min(own_memory.unwrap_or(limit)),
+            has_own_memory: own_memory.is_some(),
+        }
+    }
+
+    /// What a shard counts for. One that is offloaded from a device's own memory takes none of it.
+    pub fn cost(&self, spec: &ShardSpec) -> u64 {
+        if self.has_own_memory && spec.memory != MemoryKind::Device {
+            0
+        } else {
+            spec.bytes() as u64
+        }
     }
 
     pub fn is_local(&self, device: DeviceId) -> bool {

@@ -36,7 +36,7 @@ impl Node {
         platform: Arc<dyn Platform>,
         features: Features,
     ) -> Result<(Arc<Self>, DeviceInfo)> {
-        let table = Table::new(Meter::new(topology.devices(worker), memory));
+        let devices = topology.devices(worker);
         let setup = Setup { worker, topology, ip, store: String::new(), uplink: uplink.clone() };
         let open_store = || Store::open(Epoch(u64::MAX), setup.clone(), platform.clone());
         features.values().try_for_each(|feature| feature.start(&setup, &open_store))?;
@@ -46,6 +46,7 @@ impl Node {
             Ok((epochs, info))
         })
         .await?;
+        let table = Table::new(Meter::new(devices, memory, epochs.engine().own_memory()));
         let node = Self {
             launcher: Launcher::start(epochs, table, uplink.clone()),
             peers: Arc::new(Peers::new(uplink.clone())),

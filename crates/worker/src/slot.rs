@@ -84,7 +84,7 @@ impl Slot {
     /// Counts it against the budget from now until it is dropped.
     pub fn charge(&self) {
         if !self.charged.swap(true, Relaxed) {
-            self.meter.add(&self.devices, self.port.spec.bytes() as u64);
+            self.meter.add(&self.devices, self.meter.cost(&self.port.spec));
         }
     }
 
@@ -231,7 +231,7 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         if *self.charged.get_mut() {
-            self.meter.subtract(&self.devices, self.port.spec.bytes() as u64);
+            self.meter.subtract(&self.devices, self.meter.cost(&self.port.spec));
         }
     }
 }
