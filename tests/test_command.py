@@ -147,7 +147,7 @@ def test_the_script_gets_an_error_when_the_controller_dies():
         ("run --memory-per-worker lots -- true", 2, "a size such as"),
         ("run --connect head:1 --workers 2 -- true", 2, "cannot be used with"),
         ("run -- no-such-command", 127, "cannot run no-such-command"),
-        ("run --platform cuda -- sleep 600", 1, "--platform cuda is not supported"),
+        ("run --platform abacus -- sleep 600", 1, "--platform abacus is none of"),
         ("up --port 0 --worker-env XLA_FLAGS=--no_such_flag", 1, "no_such_flag"),
         ("status head:port", 2, "the port must be"),
     ],

@@ -18,6 +18,8 @@ class Connection:
 
 CALIBRATION_METHODS: list[str]
 
+def staged_calibration_handlers(*driver_calls: int) -> list[tuple[str, int]]: ...
+
 class UnknownNameError(KeyError): ...
 
 class CalibrationSink:

@@ -28,6 +28,7 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     unknown_name.setattr("__str__", plain)?;
     module.add("UnknownNameError", unknown_name)?;
     module.add("CALIBRATION_METHODS", Method::ALL.map(Method::name))?;
+    module.add_function(wrap_pyfunction!(staged_calibration_handlers, module)?)?;
     module.add_class::<Sink>()?;
     module.add_class::<Statistics>()
 }
@@ -174,6 +175,19 @@ fn register_handlers(py: Python<'_>) -> PyResult<()> {
         let _ = DONE.set(());
     }
     Ok(())
+}
+
+/// The names and addresses of the saver's handlers for CUDA, given those of the driver's functions.
+#[pyfunction]
+#[allow(unsafe_code)]
+fn staged_calibration_handlers(
+    to_host: usize,
+    to_device: usize,
+    wait: usize,
+) -> Vec<(&'static str, usize)> {
+    // SAFETY: `byway.calibration._staging` has looked them up, and ctypes never unloads a library.
+    unsafe { ffi::use_driver(to_host, to_device, wait) };
+    ffi::STAGED_HANDLERS.map(|(name, handler)| (name, handler as usize)).into()
 }
 
 fn raise(error: Error) -> PyErr {

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_array::{DeviceId, ShardSpec};
-use byway_link::{Compiled, DeviceInfo, Inspection, Port, Program, Result, Signature, Source};
+use byway_link::{
+    Attribute, Compiled, DeviceInfo, Inspection, Port, Program, Result, Signature, Source,
+};
 use byway_worker::{Engine, Handle, Started};
 use pyo3::call::PyCallArgs;
 use pyo3::intern;
@@ -19,6 +21,7 @@ pub struct JaxEngine {
     /// `None` only while it is being dropped.
     object: Option<Py<PyAny>>,
     sockets: Option<gloo::Sockets>,
+    own_memory: Option<u64>,
 }
 
 /// `byway._worker.engine.Description`.
@@ -59,8 +62,9 @@ fn source<'py>(
 }
 
 impl JaxEngine {
-    pub fn new(object: Py<PyAny>, sockets: Option<gloo::Sockets>) -> Self {
-        Self { object: Some(object), sockets }
+    pub fn new(object: Py<PyAny>, sockets: Option<gloo::Sockets>) -> Result<Self> {
+        let own_memory = with_python(|py| object.bind(py).call_method0("own_memory")?.extract())?;
+        Ok(Self { object: Some(object), sockets, own_memory })
     }
 
     fn call<'py>(
@@ -83,11 +87,20 @@ impl Engine for JaxEngine {
     fn info(&self) -> Result<DeviceInfo> {
         let (platform, platform_version, kind, target) =
             with_python(|py| self.call(py, "info", ())?.extract())?;
-        Ok(DeviceInfo { platform, platform_version, kind, target, attributes: Vec::new() })
+        let attributes = with_python(|py| {
+            let all: Vec<(String, Bound<'_, PyAny>)> =
+                self.call(py, "attributes", ())?.extract()?;
+            let typed = |(name, value): (_, Bound<'_, PyAny>)| match value.extract() {
+                Ok(number) => (name, Attribute::Number(number)),
+                Err(_) => (name, Attribute::Text(value.to_string())),
+            };
+            Ok(all.into_iter().map(typed).collect())
+        })?;
+        Ok(DeviceInfo { platform, platform_version, kind, target, attributes })
     }
 
     fn own_memory(&self) -> Option<u64> {
-        None
+        self.own_memory
     }
 
     fn compile(&self, program: &Source) -> Result<(Compiled, Handle)> {
@@ -177,6 +190,10 @@ impl Engine for JaxEngine {
         if let Err(error) = with_python(|py| self.call(py, "poison", (launch_id,)).map(drop)) {
             tracing::debug!("cannot poison launch {launch_id}: {error}");
         }
+    }
+
+    fn renew(&self) -> Result<()> {
+        with_python(|py| self.call(py, "renew", ()).map(drop))
     }
 }
 

@@ -50,6 +50,6 @@ fn from_python(py: Python<'_>, error: &PyErr) -> Error {
     let soften =
         |text: String, word: &&str| text.replace(word, &word.to_lowercase().replace('_', " "));
     let message = SLICE_DOWN_WORDS.iter().fold(message.to_owned(), soften);
-    let secondary = message.contains("Gloo") || message.contains("gloo/");
+    let secondary = ["Gloo", "gloo/", "NCCL"].iter().any(|library| message.contains(library));
     Error { secondary, ..Error::new(code, message) }
 }

@@ -1,4 +1,4 @@
-//! jaxlib's CPU client as a worker's platform.
+//! jaxlib's CPU client, or a PJRT plugin, as a worker's platform.
 
 use std::sync::Arc;
 
@@ -13,12 +13,15 @@ use crate::engine::JaxEngine;
 use crate::errors::{to_python, with_python};
 
 const ENGINE: &str = "byway._worker.engine";
+const PLUGIN: &str = "byway._worker.plugin";
 const GLOBAL_TOPOLOGY: &str = "cpu:global_topology/cpu";
 
 /// XLA numbers the CPU devices of node `n` from `n` times this.
 const DEVICES_PER_NODE: u32 = 2048;
 
 pub struct Jaxlib {
+    /// The Python module that makes its engines.
+    module: &'static str,
     name: String,
     devices: u32,
 }
@@ -62,10 +65,12 @@ fn node(worker: byway_link::WorkerId) -> u32 {
 
 impl Jaxlib {
     /// Loads jaxlib, and fails if it cannot serve this platform.
-    pub fn new(platform: &str, devices: Option<u32>, _: byway_cli::Share) -> Result<Self> {
-        let name =
-            with_python(|py| py.import(ENGINE)?.call_method1("load", (platform,))?.extract())?;
-        Ok(Self { name, devices: devices.unwrap_or(1) })
+    pub fn new(platform: &str, devices: Option<u32>, share: byway_cli::Share) -> Result<Self> {
+        let module = if platform == "cpu" { ENGINE } else { PLUGIN };
+        let args = (platform, devices, (share.index, share.count));
+        let (name, devices) =
+            with_python(|py| py.import(module)?.call_method1("load", args)?.extract())?;
+        Ok(Self { module, name, devices })
     }
 }
 
@@ -76,6 +81,10 @@ impl Platform for Jaxlib {
 
     fn device_count(&self) -> u32 {
         self.devices
+    }
+
+    fn keeps_engine(&self) -> bool {
+        self.module == PLUGIN
     }
 
     fn preset(&self, key: &str, topology: &Topology) -> Option<Bytes> {
@@ -98,10 +107,11 @@ impl Platform for Jaxlib {
 
     fn start(&self, setup: &Setup) -> Result<Arc<dyn Engine>> {
         let start = |py: Python<'_>| {
-            Ok(py.import(ENGINE)?.call_method1("Engine", (Place(setup.clone()),))?.unbind())
+            Ok(py.import(self.module)?.call_method1("Engine", (Place(setup.clone()),))?.unbind())
         };
         let (object, sockets) = crate::gloo::Sockets::made_by(|| with_python(start));
-        Ok(Arc::new(JaxEngine::new(object?, sockets)))
+        // A plugin's listeners are not Gloo's.
+        Ok(Arc::new(JaxEngine::new(object?, sockets.filter(|_| !self.keeps_engine()))?))
     }
 
     fn host_thread(&self, body: Box<dyn FnOnce() + Send>) {

@@ -15,13 +15,16 @@ use crate::Uplink;
 /// An array, program or running launch, which only the engine that made it can use.
 pub type Handle = Arc<dyn Any + Send + Sync>;
 
-/// Makes engines, a new one for each epoch.
+/// Makes engines.
 pub trait Platform: Send + Sync {
     /// What all workers of a cluster must agree on, such as `jaxlib 0.12.1 cpu`.
     fn name(&self) -> String;
 
     /// How many devices its engines have on this worker.
     fn device_count(&self) -> u32;
+
+    /// Whether one engine lasts through all epochs. If not, each epoch has a new one.
+    fn keeps_engine(&self) -> bool;
 
     /// A value of the rendezvous store that follows from the topology, so that no peer must run.
     fn preset(&self, key: &str, topology: &Topology) -> Option<Bytes>;
@@ -79,8 +82,9 @@ pub trait Engine: Send + Sync {
     /// An array of these dense, row-major shards in the port's layout. The bytes never change.
     fn import(&self, port: &Port, shards: &[(DeviceId, Bytes)]) -> Result<Handle>;
 
-    /// The dense, row-major bytes of one shard of a finished array. They outlive the engine, but
-    /// may be the shard's own memory, which a launch that is given the array may overwrite.
+    /// The dense, row-major bytes of one shard of a finished array. They outlive the engine. Unless
+    /// it has [`own_memory`](Self::own_memory) they may be the shard itself, which a launch that is
+    /// given the array may overwrite.
     fn export(&self, port: &Port, array: &Handle, shard: usize) -> Result<Bytes>;
 
     /// An array that shares these shards of other arrays.
@@ -99,6 +103,9 @@ pub trait Engine: Send + Sync {
     /// wait for it. There is no handle while [`launch`](Self::launch) has not returned.
     fn check(&self, running: Option<&Handle>) -> Result<()>;
 
-    /// Breaks the engine's collectives for good, to free the threads of a launch that cannot end.
+    /// Breaks this epoch's collectives for good, to free the threads of a launch that cannot end.
     fn abort(&self, launch_id: i32);
+
+    /// Has an engine that is [kept](Platform::keeps_engine) connect anew for its next collectives.
+    fn renew(&self) -> Result<()>;
 }

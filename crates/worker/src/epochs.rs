@@ -2,6 +2,7 @@
 //!
 //! Gloo never mends a group of devices that has lost a member or been aborted, so a new epoch means
 //! a new engine with an empty rendezvous store. Values and programs move over to it.
+//! An engine that reserves its devices' memory stays, and is told of the epoch by its store.
 
 use std::sync::Arc;
 
@@ -23,7 +24,7 @@ pub struct Epochs {
 struct Current {
     epoch: Epoch,
     engine: Arc<dyn Engine>,
-    _store: Store,
+    store: Arc<Store>,
 }
 
 impl Epochs {
@@ -43,6 +44,13 @@ impl Epochs {
         if self.current.lock().epoch >= epoch {
             return Ok(());
         }
+        if self.platform.keeps_engine() {
+            let store = self.current.lock().store.clone();
+            store.advance(epoch);
+            self.engine().renew()?;
+            self.current.lock().epoch = epoch;
+            return Ok(());
+        }
         let _runtime = self.runtime.enter();
         let next = begin(&self.platform, &self.setup, epoch)?;
         let old = std::mem::replace(&mut *self.current.lock(), next);
@@ -57,5 +65,5 @@ impl Epochs {
 fn begin(platform: &Arc<dyn Platform>, setup: &Setup, epoch: Epoch) -> Result<Current> {
     let store = Store::open(epoch, setup.clone(), platform.clone())?;
     let engine = platform.start(&Setup { store: store.target.clone(), ..setup.clone() })?;
-    Ok(Current { epoch, engine, _store: store })
+    Ok(Current { epoch, engine, store: Arc::new(store) })
 }

@@ -2,9 +2,10 @@
 //!
 //! A value lives in an engine, in plain bytes, or both. Uploads and transfers make bytes, which the
 //! engine adopts at their first launch; when the epoch changes, values leave the old engine as bytes.
+//! An engine with memory of its own holds a value alone, and its readers get copies.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use byway_array::DeviceId;
@@ -24,6 +25,8 @@ pub struct Slot {
     settled: Notify,
     /// Has a clone in all bytes that are the engine's own memory. XLA does not know those readers.
     pin: Arc<()>,
+    /// The copies of its shards that are being read, which other readers share.
+    copies: Mutex<Vec<(usize, Weak<Bytes>)>>,
     meter: Arc<Meter>,
     charged: AtomicBool,
 }
@@ -56,6 +59,14 @@ impl AsRef<[u8]> for Pinned {
     }
 }
 
+struct Copied(Arc<Bytes>);
+
+impl AsRef<[u8]> for Copied {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 impl Slot {
     pub fn new(devices: Arc<[DeviceId]>, port: Arc<Port>, meter: Arc<Meter>) -> Arc<Self> {
         Self::with_pin(devices, port, meter, Arc::new(()))
@@ -73,7 +84,8 @@ impl Slot {
         pin: Arc<()>,
     ) -> Arc<Self> {
         let (state, changed, settled) = (Mutex::new(State::Pending), Condvar::new(), Notify::new());
-        Arc::new(Self { devices, port, state, changed, settled, pin, meter, charged: false.into() })
+        let (copies, charged) = Default::default();
+        Arc::new(Self { devices, port, state, changed, settled, pin, copies, meter, charged })
     }
 
     /// The size of all its shards.
@@ -156,6 +168,9 @@ impl Slot {
             State::Ready { resident: Some(resident), .. } => resident.clone(),
             _ => unreachable!("a ready slot keeps its value"),
         };
+        if resident.engine.own_memory().is_some() {
+            return self.copy_out(&resident, shard).map(|copy| Bytes::from_owner(Copied(copy)));
+        }
         let _pin = self.pin.clone();
         let bytes = resident.engine.export(&self.port, &resident.array, shard)?;
         Ok(Bytes::from_owner(Pinned { bytes, _pin }))
@@ -170,7 +185,9 @@ impl Slot {
         let shards: Vec<_> = self.devices.iter().copied().zip(bytes.iter().cloned()).collect();
         let array = engine.import(&self.port, &shards)?;
         let resident = Some(Resident { engine: engine.clone(), array: array.clone() });
-        self.update(|_| Some(State::Ready { resident, bytes: Some(bytes) }));
+        // An array that was rearranged for a layout cannot be exported again.
+        let is_moved = engine.own_memory().is_some() && self.port.layout.is_none();
+        self.update(|_| Some(State::Ready { resident, bytes: (!is_moved).then_some(bytes) }));
         Ok(array)
     }
 
@@ -197,6 +214,17 @@ impl Slot {
             _ => subset.fill(shards.iter().map(|&shard| self.read(shard)).collect::<Result<_>>()?),
         }
         Ok(())
+    }
+
+    fn copy_out(&self, resident: &Resident, shard: usize) -> Result<Arc<Bytes>> {
+        let mut copies = self.copies.lock();
+        if let Some(copy) = copies.iter().find_map(|c| (c.0 == shard).then(|| c.1.upgrade())?) {
+            return Ok(copy);
+        }
+        let copy = Arc::new(resident.engine.export(&self.port, &resident.array, shard)?);
+        copies.retain(|(_, copy)| copy.strong_count() > 0);
+        copies.push((shard, Arc::downgrade(&copy)));
+        Ok(copy)
     }
 
     fn read_all(&self) -> Result<Vec<Bytes>> {

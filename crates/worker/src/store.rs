@@ -1,10 +1,14 @@
-//! The rendezvous store as an engine sees it: one private socket for each epoch, through which its
-//! calls go to the controller.
+//! The rendezvous store as an engine sees it: a private socket, through which its calls go to the
+//! controller.
+//!
+//! An engine that lasts through epochs watches it as XLA's list of tasks. In each epoch all tasks
+//! have new incarnations, and XLA aborts the communicators of the old ones.
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use byway_link::{Epoch, Question, Result};
 use tokio::net::{UnixListener, UnixStream};
@@ -22,18 +26,29 @@ mod proto {
 
 use proto::coordination_service_server::{CoordinationService, CoordinationServiceServer};
 
+/// XLA's `TaskState` of a task that runs.
+const CONNECTED: i32 = 3;
+
+/// How long an engine may take to abort its communicators.
+const ABORTING: Duration = Duration::from_secs(30);
+
 /// Serves until it is dropped, which also fails the calls that still wait.
 pub struct Store {
     /// The socket as a gRPC target.
     pub target: String,
-    _open: watch::Sender<()>,
+    epoch: watch::Sender<Epoch>,
+    /// The version of the list of tasks that the engine has acted on, if it has peers to watch.
+    watched: Option<watch::Receiver<i64>>,
+    runtime: tokio::runtime::Handle,
 }
 
 struct Service {
-    epoch: Epoch,
+    epoch: watch::Receiver<Epoch>,
+    watched: watch::Sender<i64>,
     setup: Setup,
     platform: Arc<dyn Platform>,
-    open: watch::Receiver<()>,
+    /// Whether the engines gather the topology themselves.
+    is_founding: bool,
 }
 
 impl Store {
@@ -49,15 +64,37 @@ impl Store {
         let listener = net::UnixListener::bind_addr(&net::SocketAddr::from_abstract_name(&name)?)?;
         listener.set_nonblocking(true)?;
         let connections = UnixListenerStream::new(UnixListener::from_std(listener)?);
-        let (sender, mut open) = watch::channel(());
-        let service = Service { epoch, setup, platform, open: open.clone() };
+        let is_founding = platform.keeps_engine() && epoch < Epoch::FOUNDING;
+        let ((epoch, mut open), watched) = (watch::channel(epoch), watch::Sender::new(0));
+        let receiver = (setup.topology.workers().len() > 1).then(|| watched.subscribe());
+        let service = Service { epoch: open.clone(), watched, setup, platform, is_founding };
         tokio::spawn(tonic::transport::Server::builder().serve_with_incoming_shutdown(
             CoordinationServiceServer::new(service),
             connections.filter(|connection| connection.as_ref().is_ok_and(is_own_process)),
-            async move { _ = open.changed().await },
+            async move { _ = open.wait_for(|_| false).await },
         ));
-        Ok(Self { target: format!("unix-abstract:{name}"), _open: sender })
+        let (target, runtime) =
+            (format!("unix-abstract:{name}"), tokio::runtime::Handle::current());
+        Ok(Self { target, epoch, watched: receiver, runtime })
     }
+
+    /// Moves to the keys of a later epoch, and blocks until the engine has dropped what it had.
+    pub(crate) fn advance(&self, epoch: Epoch) {
+        self.epoch.send_replace(epoch);
+        let Some(mut watched) = self.watched.clone() else { return };
+        let acted = async {
+            let acted = watched.wait_for(|&seen| seen >= version(epoch));
+            tokio::time::timeout(ABORTING, acted).await.is_ok()
+        };
+        if !self.runtime.block_on(acted) {
+            tracing::warn!("the engine has not aborted the collectives before epoch {epoch}");
+        }
+    }
+}
+
+/// The version of the list of tasks. An engine that has seen none says 0 or less.
+fn version(epoch: Epoch) -> i64 {
+    (epoch.0 as i64).saturating_add(1)
 }
 
 fn is_own_process(connection: &UnixStream) -> bool {
@@ -65,13 +102,36 @@ fn is_own_process(connection: &UnixStream) -> bool {
 }
 
 impl Service {
-    async fn ask(&self, question: Question) -> Result<bytes::Bytes, Status> {
-        let mut open = self.open.clone();
+    async fn ask(
+        &self,
+        key: &str,
+        question: impl FnOnce(Epoch, String) -> Question,
+    ) -> Result<bytes::Bytes, Status> {
+        let mut open = self.epoch.clone();
+        let epoch = *open.borrow_and_update();
+        let space = if self.founds(key) { Epoch::FOUNDING } else { epoch };
+        let answer = self.setup.uplink.ask(question(space, key.into()));
         tokio::select! {
-            answer = self.setup.uplink.ask(question) => answer.map_err(|e| Status::aborted(&*e.message)),
-            _ = open.changed() => Err(Status::aborted("the epoch has ended")),
+            answer = answer => answer.map_err(|e| Status::aborted(&*e.message)),
+            _ = open.changed() => Err(ended()),
         }
     }
+
+    fn founds(&self, key: &str) -> bool {
+        self.is_founding && key.contains("_topology/")
+    }
+
+    fn tasks(&self, epoch: Epoch) -> impl Iterator<Item = proto::Task> {
+        self.setup.topology.workers().map(move |worker| proto::Task {
+            task_id: worker.0 as i32,
+            state: CONNECTED,
+            incarnation: (version(epoch) as u64) << 32 | u64::from(worker.0),
+        })
+    }
+}
+
+fn ended() -> Status {
+    Status::aborted("the epoch has ended")
 }
 
 #[tonic::async_trait]
@@ -81,7 +141,7 @@ impl CoordinationService for Service {
         request: Request<proto::InsertRequest>,
     ) -> Result<Response<proto::InsertResponse>, Status> {
         let proto::Entry { key, value } = request.into_inner().kv.unwrap_or_default();
-        self.ask(Question::Put(self.epoch, key, value)).await?;
+        self.ask(&key, |epoch, key| Question::Put(epoch, key, value)).await?;
         Ok(Response::new(proto::InsertResponse {}))
     }
 
@@ -91,9 +151,29 @@ impl CoordinationService for Service {
     ) -> Result<Response<proto::GetResponse>, Status> {
         let key = request.into_inner().key;
         let value = match self.platform.preset(&key, &self.setup.topology) {
-            Some(value) => value,
-            None => self.ask(Question::Get(self.epoch, key.clone())).await?,
+            Some(value) if !self.founds(&key) => value,
+            _ => self.ask(&key, Question::Get).await?,
         };
         Ok(Response::new(proto::GetResponse { kv: Some(proto::Entry { key, value }) }))
+    }
+
+    async fn watch_tasks(
+        &self,
+        request: Request<proto::WatchRequest>,
+    ) -> Result<Response<proto::WatchResponse>, Status> {
+        let (seen, mut epoch) = (request.into_inner().version_number, self.epoch.clone());
+        self.watched.send_replace(seen);
+        let epoch = *epoch.wait_for(|&epoch| version(epoch) > seen).await.map_err(|_| ended())?;
+        let task_state = self.tasks(epoch).collect();
+        Ok(Response::new(proto::WatchResponse { task_state, version_number: version(epoch) }))
+    }
+
+    async fn get_alive_tasks(
+        &self,
+        _: Request<proto::AliveRequest>,
+    ) -> Result<Response<proto::AliveResponse>, Status> {
+        let tasks = self.tasks(*self.epoch.borrow()).map(|task| (task.task_id, task.incarnation));
+        let (alive_task_ids, incarnations) = tasks.unzip();
+        Ok(Response::new(proto::AliveResponse { alive_task_ids, incarnations }))
     }
 }

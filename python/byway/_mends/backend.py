@@ -118,6 +118,7 @@ class _Factory:
         if hasattr(client.devices()[0], "byway_worker"):
             _addresses[client] = target
             _install()
+            importlib.import_module("byway._mends.accelerators").adopt(client)
         return client
 
 

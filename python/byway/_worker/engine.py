@@ -1,8 +1,8 @@
 """jaxlib's CPU client as a worker's engine. `crates/worker/src/engine.rs` states the contract.
 
-All of this is private API of jaxlib, which is why `load` checks its version. An array here is all
-local shards of one value. jaxlib never compares its aval and sharding with a program, so it has
-the aval of one shard and claims to be replicated.
+All of this is private API of jaxlib, which is why `prepare` checks its version. An array here is
+all local shards of one value. jaxlib never compares its aval and sharding with a program, so it
+has the aval of one shard and claims to be replicated.
 """
 
 import functools
@@ -46,14 +46,18 @@ _PATIENT_FLAGS = (
 _REPLICATED = xla_client.HloSharding.replicate()
 
 
-def load(name: str) -> str:
-    """Prepares this process for a platform, and returns what all workers must agree on."""
+def load(_: str, devices: int | None, share: tuple[int, int]) -> tuple[str, int]:
+    """Returns what all workers must agree on, and the number of this one's devices."""
+    version = prepare()
+    os.environ["XLA_FLAGS"] = " ".join((*_PATIENT_FLAGS, os.environ.get("XLA_FLAGS", "")))
+    return f"jaxlib {version} cpu", devices or 1
+
+
+def prepare() -> str:
+    """Prepares this process for any platform, and returns the version of jaxlib."""
     version = jaxlib.version.__version__
     if not re.match(r"0\.12\.|0\.11\.2(\D|$)", version):
         raise RuntimeError(f"a worker needs jaxlib 0.12.x or 0.11.2, and this is jaxlib {version}")
-    if name != "cpu":
-        raise RuntimeError(f"--platform {name} is not supported: this byway runs on cpu only")
-    os.environ["XLA_FLAGS"] = " ".join((*_PATIENT_FLAGS, os.environ.get("XLA_FLAGS", "")))
     os.environ["no_grpc_proxy"] = bypassing_proxy("byway-store")  # noqa: SIM112
     _jax.set_tracebacks_enabled(False)
     # JAX does this while it lowers, which happens in the client. Without it LAPACK calls crash.
@@ -61,7 +65,7 @@ def load(name: str) -> str:
 
     _lapack.initialize()
     gc.freeze()
-    return f"jaxlib {version} {name}"
+    return version
 
 
 def tidy() -> None:
@@ -140,17 +144,24 @@ class Program:
 class Engine:
     """One epoch's client."""
 
+    _program_type = Program
+
     def __init__(self, place: _native.Place) -> None:
         self._place = place
-        self._client = make_client(place)
-        self._devices = sorted(self._client.devices(), key=lambda device: device.id)
+        self._client, self._devices = self._connect()
         # What callbacks have raised since the last launch began.
         self._failures: list[str] = []
         self._sharding = functools.lru_cache(maxsize=1024)(_replicated)
 
     def info(self) -> tuple[str, str, str, str]:
         client = self._client
-        return client.platform, client.platform_version, self._devices[0].device_kind, _target()
+        return client.platform, client.platform_version, self._devices[0].device_kind, target()
+
+    def attributes(self) -> list[tuple[str, str | int]]:
+        return []
+
+    def own_memory(self) -> int | None:
+        return None
 
     def compile(self, source: Source) -> tuple[Any, Description]:
         executable = self._compile(source, ())
@@ -190,7 +201,7 @@ class Engine:
             _jax.array_result_handler(_aval(spec), self._sharding(devices, spec[2]), True)
             for spec in (results if devices else ())
         ]
-        return Program(executable, handlers, self._failures)
+        return self._program_type(executable, handlers, self._failures)
 
     def inspect(self, program: Program) -> tuple[str, list[tuple[str, float]]]:
         costs = program.executable.cost_analysis().items()
@@ -204,8 +215,7 @@ class Engine:
         for device, shard in data:
             value, devices = shards.view(spec, shard), (self._devices[device],)
             if layout is not None:
-                # XLA reads an argument in its parameter's layout, whatever the array claims.
-                value = value.transpose(layout[::-1]).copy().reshape(spec[1])
+                value = self._arrange(value, layout)
             sharding = self._sharding(devices, spec[2])
             parts.append(_jax.batched_device_put(aval, sharding, [value], devices, enable_x64=True))
         return self._join(aval, parts)
@@ -249,6 +259,18 @@ class Engine:
         gc.collect()
         _jax.collect_garbage()
 
+    def _connect(self) -> tuple[Any, list[Any]]:
+        """A client, and its devices by the cluster's ids."""
+        client = make_client(self._place)
+        return client, sorted(client.devices(), key=lambda device: device.id)
+
+    def _arrange(self, value: shards.NDArray, layout: list[int]) -> shards.NDArray:
+        """XLA reads an argument in its parameter's layout, whatever the array claims."""
+        return value.transpose(layout[::-1]).copy().reshape(value.shape)
+
+    def _adjust(self, options: Any) -> None:
+        """Changes a client's compile options as the platform needs."""
+
     def _join(self, aval: ShapedArray, parts: list[Any]) -> Any:
         if len(parts) == 1:
             return parts[0]
@@ -265,6 +287,7 @@ class Engine:
         options = _jax.CompileOptions.ParseFromString(serialized)
         ids = np.array([device.id for device in devices]).reshape(replicas, -1)
         options.device_assignment = _jax.DeviceAssignment.create(ids)
+        self._adjust(options)
         if not callbacks:
             return self._client.compile_and_load(module, list(devices), options)
         with mlir.make_ir_context() as context:
@@ -303,8 +326,8 @@ def _call_back(
     return tuple(results)
 
 
-def _target() -> str:
+def target() -> str:
     """Whatever else decides the code that this worker compiles, or how it describes that code."""
     cpu = re.search(r"^(flags|Features)\s*:(.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     builds = [Path(file).stat().st_mtime_ns for file in (_native.__file__, __file__)]
-    return f"{platform.machine()} {cpu and cpu[2]} {os.environ['XLA_FLAGS']} {builds}"
+    return f"{platform.machine()} {cpu and cpu[2]} {os.environ.get('XLA_FLAGS')} {builds}"

@@ -14,7 +14,7 @@ from jax.extend.backend import get_backend
 
 from byway import _native
 from byway._mends.backend import address_of
-from byway.calibration import _observe, _primitive
+from byway.calibration import _observe, _primitive, _staging
 from byway.calibration._launches import Launches
 from byway.calibration._statistics import PathLike, Statistics
 
@@ -63,6 +63,8 @@ class Calibration:
         if self.path is not None:
             _native.CalibrationStatistics.check_writable(self.path)
         address = _cluster_address()
+        if address is None and "cuda" in get_backend().platform_version:
+            _staging.register()
         with ExitStack() as stack:
             local = _native.CalibrationSink(self._sink.id, self.num_bins)
             stack.callback(local.close)

@@ -111,15 +111,19 @@ def _observe(
     name: str,
     axis: int | None,
     indexed: bool,
+    is_staged: bool = False,
 ) -> list[Any]:
     shape, leading = _with_own_axis(x.shape, index.ndim), index.ndim
     common = {"sink": np.int64(sink), "name": name, "indexed": np.int64(indexed)}
+    call = functools.partial(
+        _call, "byway_calibration_staged" if is_staged else "byway_calibration"
+    )
     sharers = tuple(name for names in split[leading:] for name in names)
 
     def on_device(shard: jax.Array, index: jax.Array) -> None:
         starts = [_position(names) * size for names, size in zip(split, shard.shape, strict=True)]
         extents = jnp.clip(np.array(shape, np.int32) - jnp.stack(starts), 0, np.array(shard.shape))
-        keys = _call("count", jax.ShapeDtypeStruct((*index.shape, 2), np.int32))(
+        keys = call("count", jax.ShapeDtypeStruct((*index.shape, 2), np.int32))(
             shard,
             index,
             _is_first(replicas),
@@ -130,7 +134,7 @@ def _observe(
             **common,
         )
         whole = jax.lax.pmax(keys, sharers) if sharers else keys
-        _call("end_batch", ())(whole, index, _is_first([*replicas, *sharers]), **common)
+        call("end_batch", ())(whole, index, _is_first([*replicas, *sharers]), **common)
 
     parts = [math.prod(mesh.shape[name] for name in names) for names in split]
     padding = [(0, -size % count, 0) for size, count in zip(shape, parts, strict=True)]
@@ -145,8 +149,8 @@ def _observe(
     return []
 
 
-def _call(operation: str, results: Any) -> Any:
-    return jax.ffi.ffi_call(f"byway_calibration_{operation}", results, has_side_effect=True)
+def _call(saver: str, operation: str, results: Any) -> Any:
+    return jax.ffi.ffi_call(f"{saver}_{operation}", results, has_side_effect=True)
 
 
 def _position(names: Sequence[str]) -> jax.Array:

@@ -7,6 +7,7 @@ Its `shard_map` appears only in the lowering: one made while tracing is dropped 
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -79,7 +80,7 @@ def _rematerialize(_: Any, *operands: Any, **params: Any) -> tuple[Any, Any, Any
 
 
 def _refuse_platform(_: Any, *operands: Any, name: str, **params: Any) -> Any:
-    raise NotImplementedError(f"cannot observe {name!r}: calibration runs on CPU devices only")
+    raise NotImplementedError(f"cannot observe {name!r}: calibration runs on CPU and CUDA only")
 
 
 observe_p.def_impl(_run)
@@ -90,6 +91,7 @@ batching.fancy_primitive_batchers[observe_p] = _batch
 remat.rules[observe_p] = _rematerialize
 mlir.register_lowering(observe_p, _refuse_platform)
 mlir.register_lowering(observe_p, _lowering.lower, platform="cpu")
+mlir.register_lowering(observe_p, partial(_lowering.lower, is_staged=True), platform="cuda")
 for allowed in (
     effects.lowerable_effects,
     effects.control_flow_allowed_effects,

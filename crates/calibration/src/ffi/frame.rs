@@ -10,6 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 
 use super::Operation;
+use super::staging::Stream;
 use crate::count::Keys;
 use crate::{Bf16, F16};
 
@@ -26,7 +27,11 @@ const S64: c_int = 5;
 pub type Outcome<T> = Result<T, &'static str>;
 
 /// One call.
-pub struct Frame<'a>(&'a CallFrame);
+pub struct Frame<'a> {
+    call: &'a CallFrame,
+    /// If its buffers are on a device: that device's stream, and a copy of each operand.
+    staged: Option<(Stream, &'a [Vec<u64>])>,
+}
 
 /// A type that XLA's buffers of one dtype hold.
 ///
@@ -64,12 +69,15 @@ unsafe impl Plain for Bf16 {
     const DTYPE: c_int = 16;
 }
 
-/// Runs an operation, or answers XLA's question about the handler's version.
+/// Runs an operation, or answers XLA's question about the handler's version. With `STAGED` the
+/// buffers are in a CUDA device's memory.
 ///
 /// # Safety
 ///
 /// `frame` must be a call frame that XLA has made.
-pub unsafe extern "C" fn handler<O: Operation>(frame: *mut c_void) -> *mut c_void {
+pub unsafe extern "C" fn handler<O: Operation, const STAGED: bool>(
+    frame: *mut c_void,
+) -> *mut c_void {
     // SAFETY: the caller promises it.
     let frame = unsafe { &*frame.cast::<CallFrame>() };
     let extension = frame.header.extension;
@@ -83,7 +91,12 @@ pub unsafe extern "C" fn handler<O: Operation>(frame: *mut c_void) -> *mut c_voi
             return null_mut();
         }
     }
-    let outcome = catch_unwind(AssertUnwindSafe(|| O::run(&mut Frame(frame))));
+    let run = || {
+        let copies = STAGED.then(|| frame.download()).transpose()?;
+        let staged = copies.as_ref().map(|(stream, copies)| (*stream, &copies[..]));
+        O::run(&mut Frame { call: frame, staged })
+    };
+    let outcome = catch_unwind(AssertUnwindSafe(run));
     let Err(cause) = outcome.unwrap_or(Err("it met a bug in byway")) else { return null_mut() };
     let message = CString::new(format!("cannot observe a tensor: {cause}")).unwrap_or_default();
     let header = Header { size: size_of::<NewError>(), extension: null_mut() };
@@ -94,9 +107,12 @@ pub unsafe extern "C" fn handler<O: Operation>(frame: *mut c_void) -> *mut c_voi
 
 impl<'a> Frame<'a> {
     pub fn operand<T: Plain>(&self, position: usize) -> Outcome<&'a [T]> {
-        let buffer = self.0.operands.buffer(position)?;
+        let buffer = self.call.operands.buffer(position)?;
+        let data = self.staged.map_or(buffer.data.cast_const().cast(), |(_, copies)| {
+            copies[position].as_ptr().cast()
+        });
         // SAFETY: the buffer holds this many `T`s, and nothing writes to an operand during a call.
-        Ok(unsafe { slice(buffer.data.cast(), buffer.length::<T>()?) })
+        Ok(unsafe { slice(data, buffer.length::<T>()?) })
     }
 
     pub fn scalar(&self, position: usize) -> Outcome<i32> {
@@ -104,13 +120,17 @@ impl<'a> Frame<'a> {
     }
 
     pub fn shape(&self, position: usize) -> Outcome<Vec<usize>> {
-        Ok(self.0.operands.buffer(position)?.shape().collect())
+        Ok(self.call.operands.buffer(position)?.shape().collect())
     }
 
     pub fn set_result<T: Plain>(&mut self, values: &[T]) -> Outcome<()> {
-        let buffer = self.0.results.buffer(0)?;
+        let buffer = self.call.results.buffer(0)?;
         if buffer.length::<T>()? != values.len() || values.is_empty() {
             return Err("its result has the wrong size");
+        }
+        if let Some((stream, _)) = self.staged {
+            // SAFETY: as below, on the device.
+            return unsafe { stream.upload(buffer.data, values) };
         }
         // SAFETY: the result has room for exactly these, and is the handler's to write.
         unsafe { buffer.data.cast::<T>().copy_from(values.as_ptr(), values.len()) };
@@ -134,7 +154,7 @@ impl<'a> Frame<'a> {
     }
 
     fn attribute(&self, name: &str, kind: c_int) -> Outcome<*const c_void> {
-        let Attributes { count, kinds, names, values, .. } = self.0.attributes;
+        let Attributes { count, kinds, names, values, .. } = self.call.attributes;
         // SAFETY: each of the three arrays has `count` elements.
         let found = (0..count as usize).find_map(|n| unsafe {
             (*kinds.add(n) == kind && (**names.add(n)).bytes() == name.as_bytes())
@@ -161,6 +181,39 @@ struct CallFrame {
     operands: Buffers,
     results: Buffers,
     attributes: Attributes,
+}
+
+impl CallFrame {
+    fn download(&self) -> Outcome<(Stream, Vec<Vec<u64>>)> {
+        let stream = self.stream();
+        let copy = |position| {
+            let buffer = self.operands.buffer(position)?;
+            let width = match buffer.dtype {
+                F16::DTYPE | Bf16::DTYPE => 2,
+                i32::DTYPE | f32::DTYPE => 4,
+                _ => return Err("a buffer has the wrong dtype"),
+            };
+            // SAFETY: that is the buffer's size.
+            unsafe { stream.download(buffer.data, width * buffer.shape().product::<usize>()) }
+        };
+        Ok((stream, (0..self.operands.count as usize).map(copy).collect::<Outcome<_>>()?))
+    }
+
+    /// The program's stream, or the default one on a platform that gives programs none.
+    fn stream(&self) -> Stream {
+        let header = |size| Header { size, extension: null_mut() };
+        let (header_of_get, context) = (header(size_of::<GetStream>()), self.context);
+        let mut get = GetStream { header: header_of_get, context, stream: null_mut() };
+        // SAFETY: a frame that runs an operation has the API, and an error is ours to destroy.
+        unsafe {
+            let error = ((*self.api).get_stream)(&mut get);
+            if !error.is_null() {
+                let header = header(size_of::<OldError>());
+                ((*self.api).destroy_error)(&mut OldError { header, error });
+            }
+        }
+        Stream(get.stream)
+    }
 }
 
 #[repr(C)]
@@ -197,6 +250,23 @@ struct Api {
     version: Version,
     private: *const c_void,
     create_error: unsafe extern "C" fn(*mut NewError) -> *mut c_void,
+    read_error: *const c_void,
+    destroy_error: unsafe extern "C" fn(*mut OldError),
+    register_handler: *const c_void,
+    get_stream: unsafe extern "C" fn(*mut GetStream) -> *mut c_void,
+}
+
+#[repr(C)]
+struct OldError {
+    header: Header,
+    error: *mut c_void,
+}
+
+#[repr(C)]
+struct GetStream {
+    header: Header,
+    context: *const c_void,
+    stream: *mut c_void,
 }
 
 #[repr(C)]

@@ -5,6 +5,7 @@
 //! axes, and each of its elements gives a part of the tensor a name of its own.
 
 mod frame;
+mod staging;
 
 use std::ffi::c_void;
 
@@ -13,13 +14,21 @@ use crate::sinks::{self, SinkId};
 use crate::{Average, Bf16, Element, F16, Summary, count};
 use frame::{Frame, Outcome};
 
+pub use staging::use_driver;
+
 /// A handler as XLA's C interface has it.
 pub type Handler = unsafe extern "C" fn(*mut c_void) -> *mut c_void;
 
 /// The handlers, under the names that programs call them by.
 pub const HANDLERS: [(&str, Handler); 2] = [
-    ("byway_calibration_count", frame::handler::<CountShard>),
-    ("byway_calibration_end_batch", frame::handler::<EndBatch>),
+    ("byway_calibration_count", frame::handler::<CountShard, false>),
+    ("byway_calibration_end_batch", frame::handler::<EndBatch, false>),
+];
+
+/// The same for CUDA devices. They need [`use_driver`].
+pub const STAGED_HANDLERS: [(&str, Handler); 2] = [
+    ("byway_calibration_staged_count", frame::handler::<CountShard, true>),
+    ("byway_calibration_staged_end_batch", frame::handler::<EndBatch, true>),
 ];
 
 trait Operation {

@@ -1,0 +1,22 @@
+/* The driver's calls that calibration makes. As on a GPU, a copy happens only once it is awaited. */
+#include <string.h>
+
+static _Thread_local struct { void *to; const void *from; size_t bytes; } pending;
+
+static int enqueue(void *to, const void *from, size_t bytes) {
+  pending.to = to, pending.from = from, pending.bytes = bytes;
+  return 0;
+}
+
+int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes, void *stream) {
+  return enqueue(to, from, bytes);
+}
+
+int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t bytes, void *stream) {
+  return enqueue(to, from, bytes);
+}
+
+int cuStreamSynchronize(void *stream) {
+  memcpy(pending.to, pending.from, pending.bytes);
+  return 0;
+}
