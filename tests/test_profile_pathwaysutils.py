@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:builtin type .* has no __module_
 
 @pytest.fixture(autouse=True)
 def local_folders(cluster, monkeypatch):
-    """It takes only `gs://` paths, which the server treats like any other."""
+    """It takes only `gs://` paths, which `test_profile_bucket.py` covers."""
     monkeypatch.setattr(profiling, "_validate_path", lambda path: None)
 
 

@@ -8,6 +8,7 @@
 
 mod cast;
 mod commit;
+mod files;
 mod grid;
 mod io;
 mod load;
@@ -20,6 +21,7 @@ mod task;
 mod write;
 mod zarr;
 
+pub use files::{check_writable, write_files};
 pub use io::Io;
 pub use load::load;
 pub use plan::{Format, Placed, plan_load, plan_save};

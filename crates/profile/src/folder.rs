@@ -10,8 +10,15 @@ use byway_worker::blocking;
 
 /// A run folder that could be written to when it was opened.
 pub struct Folder {
-    path: PathBuf,
+    place: Place,
     run: String,
+}
+
+#[derive(Clone)]
+enum Place {
+    Local(PathBuf),
+    /// Such as `gs://bucket/prefix`.
+    Bucket(String),
 }
 
 impl Folder {
@@ -20,7 +27,7 @@ impl Folder {
     pub async fn open(location: &Path, run: Option<String>) -> Result<Self> {
         let text = location.to_str().unwrap_or_default();
         if text.contains("://") && !text.starts_with("file://") {
-            return Err(refusal(text.into())("it is not a folder of this machine"));
+            return Self::open_in_bucket(text, run).await;
         }
         let root = text.strip_prefix("file://").map_or(location, Path::new);
         let runs = root.join("plugins/profile");
@@ -35,7 +42,14 @@ impl Folder {
 
     /// Writes these files.
     pub async fn write(&self, files: Vec<(String, Bytes)>) -> Result<()> {
-        let (path, refuse) = (self.path.clone(), refusal(self.to_string()));
+        let path = match self.place.clone() {
+            Place::Local(path) => path,
+            Place::Bucket(url) => {
+                let written = blocking(move || byway_checkpoint::write_files(&url, &files)).await;
+                return written.map_err(refusal(self.to_string()));
+            }
+        };
+        let refuse = refusal(self.to_string());
         // XProf may be watching, and caches what it makes of half a file.
         let write = move |(name, bytes): (String, Bytes)| {
             let partial = path.join(format!(".{name}.partial"));
@@ -44,6 +58,18 @@ impl Folder {
             placed.inspect_err(|_| drop(std::fs::remove_file(partial)))
         };
         blocking(move || files.into_iter().try_for_each(write).map_err(refuse)).await
+    }
+
+    /// A bucket has no folders to claim, so milliseconds keep the names of its runs apart.
+    async fn open_in_bucket(location: &str, named: Option<String>) -> Result<Self> {
+        let run = match named {
+            Some(run) => run.trim_matches('/').into(),
+            None => timestamp("_%3f"),
+        };
+        let url = format!("{}/plugins/profile/{run}", location.trim_end_matches('/'));
+        let place = Place::Bucket(url.clone());
+        let checked = blocking(move || byway_checkpoint::check_writable(&url)).await;
+        checked.map(|()| Self { place, run }).map_err(refusal(location.into()))
     }
 
     fn make(runs: &Path, named: Option<String>) -> std::io::Result<Self> {
@@ -55,11 +81,11 @@ impl Folder {
         let path = runs.join(&run);
         std::fs::create_dir_all(&path)?;
         tempfile::tempfile_in(&path)?;
-        Ok(Self { path, run })
+        Ok(Self { place: Place::Local(path), run })
     }
 
     fn claim(runs: &Path) -> std::io::Result<String> {
-        let time = timestamp();
+        let time = timestamp("");
         let mut names =
             std::iter::once(time.clone()).chain((2u64..).map(|n| format!("{time}_{n}")));
         let claim = |name: String| match std::fs::create_dir(runs.join(&name)) {
@@ -73,18 +99,23 @@ impl Folder {
 /// XProf would list a run that got no files.
 impl Drop for Folder {
     fn drop(&mut self) {
-        let _ = std::fs::remove_dir(&self.path);
+        if let Place::Local(path) = &self.place {
+            let _ = std::fs::remove_dir(path);
+        }
     }
 }
 
 impl fmt::Display for Folder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.path.display().fmt(f)
+        match &self.place {
+            Place::Local(path) => path.display().fmt(f),
+            Place::Bucket(url) => url.fmt(f),
+        }
     }
 }
 
-fn timestamp() -> String {
-    chrono::Local::now().format("%Y_%m_%d_%H_%M_%S").to_string()
+fn timestamp(suffix: &str) -> String {
+    chrono::Local::now().format(&format!("%Y_%m_%d_%H_%M_%S{suffix}")).to_string()
 }
 
 fn refusal<E: fmt::Display>(place: String) -> impl Fn(E) -> Error {

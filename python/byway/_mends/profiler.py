@@ -104,21 +104,12 @@ class _Session:
         self.save(log_dir, self._session_id)
 
     def save(self, log_dir: str, session_id: str) -> None:
-        if log_dir.startswith("gs://"):
-            _log.warning("%s gets only this process's file: the rest need a local folder", log_dir)
-            return self._save_own(log_dir, session_id)
         # jaxlib converts this process's trace for Perfetto, but does not say where it put it.
         with tempfile.TemporaryDirectory() as staging:
             self._own.export(self.stop(), staging)
             own = [(path.name, path.read_bytes()) for path in Path(staging).glob("*/*/*/*")]
         run = session_id or self._clock.run or None
         _native.save_profile(log_dir, run, own + self._files)
-
-    def _save_own(self, log_dir: str, session_id: str) -> None:
-        if session_id and hasattr(_profiler, "export_to_xprof"):
-            _profiler.export_to_xprof(_Data(self.stop()), log_dir, session_id=session_id)
-        else:
-            self._own.export(self.stop(), log_dir)
 
     def _collect(self) -> None:
         try:
