@@ -153,6 +153,7 @@ def sound_requests(session):
             "host_buffer_handle": a,
             "byte_strides": {"strides": [4, 16]},
         },
+        "hash_values": {"value_handles": [one], "hash_mode": "HASH_MODE_LOGICAL"},
         "delete_array": {"array_handle": [one]},
         "is_array_deleted": {"array_handle": one},
         "destruct_array": {"array_handle": [one]},
@@ -231,6 +232,27 @@ def test_every_kind_of_request_is_served_or_refused_by_name(session):
     text = answers["loaded_executable_human_readable_program_text"].human_readable_program_text
     assert "all-gather" in text
     assert session.lookup(download(session)) == X.T.tobytes()
+
+
+def test_a_hash_follows_the_value_and_only_a_physical_one_the_sharding(session):
+    value = np.arange(32, dtype=np.float32).reshape(4, 8)
+    blocks = [block for rows in np.split(value, 2) for block in np.split(rows, 2, axis=1)]
+    grid = [session.put(block, device) for block, device in zip(blocks, DEVICES, strict=True)]
+    equal = [
+        session.put(value),
+        session.put_rows(value, [3, 0]),
+        session.assemble(grid, value.shape, raw.tiled([2, 2], DEVICES)),
+    ]
+    others = [session.put(x) for x in (value[::-1], value.reshape(8, 4), value + (value == 17))]
+
+    def distinct(handles, mode):
+        reply = session.call("hash_values", value_handles=handles, hash_mode=f"HASH_MODE_{mode}")
+        assert len(reply.hashes) == len(handles)
+        return len(set(reply.hashes))
+
+    assert distinct(equal, "LOGICAL") == 1
+    assert distinct(equal + others, "LOGICAL") == 4
+    assert distinct([*equal, session.put(value, device=2)], "PHYSICAL") == 3
 
 
 def download(session):

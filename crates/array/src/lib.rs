@@ -2,13 +2,16 @@
 
 mod devices;
 mod dtype;
+mod hash;
 mod region;
 mod reshard;
+pub mod runs;
 mod sharding;
 mod strided;
 
 pub use devices::{DeviceId, DeviceList};
 pub use dtype::DType;
+pub use hash::hash_region;
 pub use region::{MAX_RANK, Region, Shape};
 pub use reshard::{Piece, plan_reshard};
 pub use sharding::{ArraySpec, MemoryKind, ShardSpec, Sharding, Tiling};

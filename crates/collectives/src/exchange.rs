@@ -35,7 +35,7 @@ pub trait Peers: Sync {
 /// It computes on the thread that polls it, while the bytes are in that core's cache, and yields
 /// after each batch.
 pub async fn exchange(orders: &Orders, shards: &[Bytes], peers: &impl Peers) -> Result<Vec<Bytes>> {
-    let buffers = orders.buffers.iter().map(|&bytes| AlignedBuf::zeroed(bytes));
+    let buffers = orders.buffers.iter().map(|&bytes| AlignedBuf::to_overwrite(bytes));
     let buffers = Mutex::new(buffers.collect::<Result<_>>()?);
     let run = Run { orders, shards, peers, buffers, batches: Mutex::new(orders.batches.iter()) };
     let owning: Vec<_> = (0..BATCHES_AT_ONCE).map(|_| run.own_batches()).collect();
@@ -82,7 +82,7 @@ impl<P: Peers> Run<'_, P> {
 
     fn reduce(&self, batch: &Batch, messages: &[Bytes]) -> Result<Bytes> {
         let size = batch.parts.iter().map(|part| part.1).fold(0, usize::saturating_add);
-        let mut results = AlignedBuf::zeroed(size)?;
+        let mut results = AlignedBuf::to_overwrite(size)?;
         let mut rest = &mut results[..];
         for (terms, bytes) in &batch.parts {
             let terms = terms.iter().map(|term| match term {

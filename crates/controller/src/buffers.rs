@@ -165,7 +165,9 @@ impl Buffers {
             actions.push_back(Action::Send(workers, Command::Trim(id, devices)));
         }
         for run in self.freed.chunk_by(|a, b| Arc::ptr_eq(&a.0, &b.0)) {
-            let ids = run.iter().map(|(_, id)| *id).collect();
+            let mut ids: Vec<_> = run.iter().map(|(_, id)| *id).collect();
+            // Python drops a list from its end, and rising ids are the ones that encode as runs.
+            ids.sort_unstable();
             actions.push_back(Action::Send(run[0].0.clone(), Command::Free(ids)));
         }
         self.freed.clear();

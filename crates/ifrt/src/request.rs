@@ -11,6 +11,7 @@ use crate::responder::{Kind, READY_FUTURE, Ticket};
 use crate::{ProgramSource, array, proto};
 
 const DONATE_INPUT: i32 = 3;
+const PHYSICAL_HASH: i32 = 1;
 
 /// A session's name for an array, a host buffer, an executable or a status.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -53,6 +54,13 @@ pub enum Request {
     },
     /// Answer when these arrays have their values.
     Wait(Vec<Handle>),
+    /// Give a hash of each array's value.
+    Hash {
+        /// The arrays.
+        arrays: Vec<Handle>,
+        /// Whether it also depends on how they are cut into shards.
+        with_sharding: bool,
+    },
     /// Free these arrays' data, and keep their handles.
     Delete(Vec<Handle>),
     /// Forget these handles.
@@ -314,7 +322,10 @@ fn check(wire: Wire, results: &mut Vec<Handle>, host_buffers: &mut Vec<Handle>) 
         Wire::LoadedExecutableDeleteRequest(_) | Wire::LoadedExecutableIsDeletedRequest(_) => {
             return Err(unsupported("deleting an executable whose handle stays"));
         }
-        Wire::HashValuesRequest(_) => return Err(unsupported("hashes of arrays")),
+        Wire::HashValuesRequest(hash) => Request::Hash {
+            arrays: handles(&hash.value_handles),
+            with_sharding: hash.hash_mode == PHYSICAL_HASH,
+        },
     })
 }
 

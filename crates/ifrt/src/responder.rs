@@ -64,6 +64,7 @@ kinds! {
     Bitcast = BitcastArraysRequest,
     CopyToHost = CopyToHostBufferRequest,
     CheckValues = CheckValueReadyRequest,
+    Hash = HashValuesRequest,
     Delete = DeleteArrayRequest,
     IsDeleted = IsArrayDeletedRequest,
     Destruct = DestructArrayRequest,

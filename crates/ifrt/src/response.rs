@@ -21,6 +21,8 @@ pub enum Response<'a> {
     Init(&'a Cluster, u64),
     /// Whether an array was deleted.
     Deleted(bool),
+    /// A hash of each array.
+    Hashes(Vec<u64>),
     /// A new executable, or the metadata of one.
     Executable(Handle, &'a ExecutableInfo),
     /// The results of an executable's first run, and the handle of its status.
@@ -72,6 +74,7 @@ pub fn encode(kind: Kind, result: Result<Response<'_>>) -> Result<Wire> {
         (_, Response::Deleted(deleted)) => {
             Wire::IsArrayDeletedResponse(proto::IsDeletedResponse { deleted })
         }
+        (_, Response::Hashes(hashes)) => Wire::HashValuesResponse(proto::Hashes { hashes }),
         (Kind::Compile, Response::Executable(handle, info)) => compiled(handle, info),
         (_, Response::Executable(_, info)) => {
             Wire::LoadedExecutableMetadataResponse(metadata(info))

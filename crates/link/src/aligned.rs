@@ -3,23 +3,26 @@
 
 use std::alloc::{self, Layout};
 use std::ops::{Deref, DerefMut};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 
 use bytes::Bytes;
 
+use crate::pages::{HUGE_PAGE, Pages};
 use crate::{Code, Error, Result};
 
 /// XLA silently copies a buffer that is less aligned than this.
 const ALIGNMENT: usize = 64;
 
-/// From this size on a buffer is mapped on its own and backed by huge pages, which are several
-/// times cheaper to touch for the first time.
-const HUGE_PAGE: usize = 2 << 20;
+/// Below this size the allocator reuses memory by itself.
+const LEAST_REUSED: usize = 128 << 10;
 
-/// Owned, zero-filled bytes, aligned for XLA.
+/// Owned bytes, aligned for XLA.
 pub struct AlignedBuf {
     start: NonNull<u8>,
     len: usize,
+    /// Where they are, unless it is on the heap.
+    pages: Option<Pages>,
+    is_reused: bool,
 }
 
 // SAFETY: the buffer owns its memory, like a `Vec<u8>`.
@@ -30,32 +33,32 @@ unsafe impl Sync for AlignedBuf {}
 impl AlignedBuf {
     /// Fails with `RESOURCE_EXHAUSTED` instead of ending the process when memory runs out.
     pub fn zeroed(len: usize) -> Result<Self> {
-        let start = if len >= HUGE_PAGE {
-            let (access, flags) =
-                (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-            // SAFETY: a fresh anonymous mapping aliases nothing, and the advice is only a hint.
-            unsafe {
-                let start = libc::mmap(ptr::null_mut(), len, access, flags, -1, 0);
-                if start == libc::MAP_FAILED {
-                    ptr::null_mut()
-                } else {
-                    libc::madvise(start, len, libc::MADV_HUGEPAGE);
-                    start.cast()
-                }
-            }
-        } else {
-            // SAFETY: the layout's size is not zero.
-            unsafe { alloc::alloc_zeroed(small_layout(len)) }
-        };
-        let exhausted =
-            || Error::new(Code::ResourceExhausted, format!("cannot allocate {len} bytes"));
-        Ok(Self { start: NonNull::new(start).ok_or_else(exhausted)?, len })
+        if len >= HUGE_PAGE {
+            return Self::on(Pages::fresh(len), len, false);
+        }
+        // SAFETY: the layout's size is not zero.
+        let start = NonNull::new(unsafe { alloc::alloc_zeroed(small_layout(len)) });
+        Ok(Self { start: start.ok_or_else(|| exhausted(len))?, len, pages: None, is_reused: false })
+    }
+
+    /// A cheaper buffer for a caller that writes all of it. Until then it may hold older arrays.
+    pub fn to_overwrite(len: usize) -> Result<Self> {
+        if len < LEAST_REUSED { Self::zeroed(len) } else { Self::on(Pages::used(len), len, true) }
     }
 
     /// Shares the bytes, which can no longer change.
     pub fn freeze(self) -> Bytes {
         Bytes::from_owner(self)
     }
+
+    fn on(pages: Option<Pages>, len: usize, is_reused: bool) -> Result<Self> {
+        let pages = pages.ok_or_else(|| exhausted(len))?;
+        Ok(Self { start: pages.start, len, pages: Some(pages), is_reused })
+    }
+}
+
+fn exhausted(len: usize) -> Error {
+    Error::new(Code::ResourceExhausted, format!("cannot allocate {len} bytes"))
 }
 
 fn small_layout(len: usize) -> Layout {
@@ -86,13 +89,11 @@ impl AsRef<[u8]> for AlignedBuf {
 
 impl Drop for AlignedBuf {
     fn drop(&mut self) {
-        // SAFETY: the memory is returned the way that `zeroed` got it for this length.
-        unsafe {
-            if self.len >= HUGE_PAGE {
-                libc::munmap(self.start.as_ptr().cast(), self.len);
-            } else {
-                alloc::dealloc(self.start.as_ptr(), small_layout(self.len));
-            }
+        match self.pages.take() {
+            Some(pages) if self.is_reused => pages.give_back(),
+            Some(pages) => drop(pages),
+            // SAFETY: `zeroed` allocated it with this layout.
+            None => unsafe { alloc::dealloc(self.start.as_ptr(), small_layout(self.len)) },
         }
     }
 }

@@ -85,7 +85,7 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
         if payload == 0 {
             return Ok((message, Bytes::new()));
         }
-        let mut bytes = AlignedBuf::zeroed(payload as usize)?;
+        let mut bytes = AlignedBuf::to_overwrite(payload as usize)?;
         let buffered = self.buffer.len().min(bytes.len());
         self.buffer.copy_to_slice(&mut bytes[..buffered]);
         self.reader.read_exact(&mut bytes[buffered..]).await?;

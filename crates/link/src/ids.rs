@@ -2,9 +2,11 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 use byway_array::DeviceId;
-use serde::{Deserialize, Serialize};
+use byway_array::runs::{self, Counted};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident($inner:ty);)+) => {$(
@@ -57,11 +59,44 @@ impl BufferId {
     }
 }
 
+impl Counted for BufferId {
+    fn successor(&self) -> Option<Self> {
+        self.0.checked_add(1).map(Self)
+    }
+}
+
 /// Which worker holds which devices. Devices are numbered from 0, worker after worker.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Topology {
     /// For each worker, the id after its last device.
-    ends: Vec<u32>,
+    ends: Arc<[u32]>,
+}
+
+/// How many devices a worker has, which is usually as many as the one before it.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Size(u32);
+
+impl Counted for Size {
+    fn successor(&self) -> Option<Self> {
+        Some(self.clone())
+    }
+}
+
+impl Serialize for Topology {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let sizes = self.workers().map(|worker| Size(self.devices(worker).len() as u32));
+        runs::serialize(&sizes.collect::<Vec<_>>(), serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Topology {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let sizes: Vec<Size> = runs::deserialize(deserializer)?;
+        match sizes.iter().try_fold(0u32, |all, size| all.checked_add(size.0)) {
+            Some(_) => Ok(Self::new(sizes.into_iter().map(|size| size.0))),
+            None => Err(serde::de::Error::custom("too many devices")),
+        }
+    }
 }
 
 impl Topology {

@@ -15,6 +15,7 @@ mod ids;
 mod message;
 mod outbox;
 mod owner;
+mod pages;
 mod program;
 mod work;
 
@@ -31,11 +32,13 @@ pub use message::{
 };
 pub use outbox::Outbox;
 pub use owner::check_owner;
+pub use pages::release_unused_buffers;
 pub use program::{
     CALLBACK_STREAM, Callbacks, Compiled, Inspection, Port, Program, Signature, Source,
 };
 pub use work::{
-    Build, CHUNK_BYTES, INLINE_BYTES, NewBuffer, Origin, Part, Send, ShardRef, Shards, Task, Work,
+    Build, CHUNK_BYTES, HASH, HashOrders, INLINE_BYTES, NewBuffer, Origin, Part, Send, ShardRef,
+    Shards, Task, Work,
 };
 
 /// The half of a connection that frames are read from.

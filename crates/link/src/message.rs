@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use byway_array::DeviceId;
+use byway_array::{DeviceId, runs};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -25,7 +25,7 @@ pub enum Command {
     /// Starts a task.
     Task(Box<Task>),
     /// No later command will name these buffers.
-    Free(Vec<BufferId>),
+    Free(#[serde(with = "runs")] Vec<BufferId>),
     /// No later command will name these shards of a buffer.
     Trim(BufferId, Vec<DeviceId>),
     /// The op has failed elsewhere: do not start it, or stop waiting for it.
@@ -75,10 +75,12 @@ pub struct Launch {
     /// The least epoch to run it in, if it is collective.
     pub epoch: Epoch,
     /// Its arguments.
+    #[serde(with = "runs")]
     pub args: Vec<Shards>,
     /// The id of its first result.
     pub first_output: BufferId,
     /// The arguments that no later command will name. Only these may be overwritten in place.
+    #[serde(with = "runs")]
     pub free: Vec<BufferId>,
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use byway_array::{DeviceId, DeviceList, Region, ShardSpec};
+use byway_array::{DeviceId, DeviceList, Region, Shape, ShardSpec, runs};
 use serde::{Deserialize, Serialize};
 
 use crate::{BufferId, OpId, SessionId, WorkerId};
@@ -32,6 +32,13 @@ pub enum Shards {
     Picked(Arc<[ShardRef]>),
 }
 
+impl runs::Counted for Shards {
+    fn successor(&self) -> Option<Self> {
+        let Self::Whole(buffer) = self else { return None };
+        buffer.successor().map(Self::Whole)
+    }
+}
+
 /// A buffer that a task fills.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct NewBuffer {
@@ -49,6 +56,7 @@ pub struct Task {
     /// The session that asked for it.
     pub session: SessionId,
     /// What it reads.
+    #[serde(with = "runs")]
     pub inputs: Vec<Shards>,
     /// The id of its first output.
     pub first_output: BufferId,
@@ -135,4 +143,16 @@ pub struct Build {
     pub devices: Vec<DeviceId>,
     /// Each box and its place in the shard.
     pub pieces: Vec<(Origin, Region)>,
+}
+
+/// The feature that hashes an array.
+pub const HASH: &str = "hash";
+
+/// The body of a task of [`HASH`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct HashOrders {
+    /// The shape of the whole array.
+    pub shape: Shape,
+    /// This worker's shards to hash, each with its place in the array.
+    pub shards: Vec<(DeviceId, Region)>,
 }

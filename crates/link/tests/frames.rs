@@ -75,3 +75,31 @@ fn small_frames_pass_bulk_frames_that_wait() {
         }
     });
 }
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn lists_of_ids_survive_being_sent_as_runs(
+        runs in prop::collection::vec((prop_oneof![0..700u64, u64::MAX - 700..], 0..600u64), 0..5),
+    ) {
+        let ids = runs.iter().flat_map(|&(first, more)| first..=first.saturating_add(more));
+        let ids: Vec<_> = ids.map(BufferId).collect();
+        let sent = encode(&Command::Free(ids.clone()));
+        assert!(matches!(decode(&sent), Ok(Command::Free(got)) if got == ids));
+        let sizes = runs.iter().flat_map(|&(size, count)| vec![size as u32 % 3 + 1; count as usize]);
+        let topology = Topology::new(sizes);
+        assert_eq!(decode::<Topology>(&encode(&topology)).unwrap(), topology);
+    }
+}
+
+#[test]
+fn a_launch_with_a_thousand_arrays_is_small() {
+    let free: Vec<_> = (5000..6000).map(BufferId).collect();
+    let args: Vec<_> = free.iter().copied().map(Shards::Whole).collect();
+    let (op, program, epoch, first_output) = Default::default();
+    let launch = Launch { op, position: 1, program, epoch, args: args.clone(), first_output, free };
+    let sent = encode(&launch);
+    assert!(sent.len() < 64, "{} bytes", sent.len());
+    assert_eq!(decode::<Launch>(&sent).unwrap().args, args);
+}

@@ -40,6 +40,7 @@ impl byway_cli::Host for Interpreter {
         features.insert(byway_calibration::sinks::FEATURE, Arc::new(calibration::Saver::new()?));
         features
             .insert(byway_profile::FEATURE, Arc::new(byway_profile::Capture::new(profile::Xla)));
+        features.insert(byway_link::HASH, Arc::new(byway_worker::Hasher));
         features.insert(Reduction::NAME, Arc::new(Reduction::new(platform.clone())));
         features.insert(byway_worker::CHECKPOINT, Arc::new(byway_worker::Checkpoints::default()));
         Ok((platform, features))

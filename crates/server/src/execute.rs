@@ -43,8 +43,12 @@ impl State {
     pub fn execute(&mut self, hub: &Arc<Hub>, id: SessionId, ticket: Ticket, run: Execute) {
         let status =
             run.wants_status.then(|| run.status.unwrap_or_else(|| self.session(id).new_handle()));
-        if let Some(status) = status {
-            self.session(id).statuses.insert(status, RunStatus::Running(None));
+        if let Some(status) = status
+            && let Some(RunStatus::Running(Some(displaced))) =
+                self.session(id).statuses.insert(status, RunStatus::Running(None))
+        {
+            let error = Error::invalid(format!("status handle {status} was used again"));
+            self.acknowledge(id, displaced, Err(error));
         }
         let results = self.start_run(hub, id, &run, status);
         match (status, &results) {

@@ -10,6 +10,7 @@ mod disk_cache;
 mod downloads;
 mod execute;
 mod grpc;
+mod hashes;
 mod hub;
 mod links;
 mod mailboxes;

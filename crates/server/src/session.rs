@@ -216,6 +216,10 @@ impl State {
                 }
                 Err(error) => Err(error),
             },
+            Request::Hash { arrays, with_sharding } => {
+                let Err(error) = self.hash(id, ticket, &arrays, with_sharding) else { return };
+                Err(error)
+            }
             Request::IsDeleted(handle) => {
                 self.controller.is_deleted(id, handle).map(Response::Deleted)
             }

@@ -40,7 +40,7 @@ pub async fn upload(
         if bytes.len() as u64 != total {
             let (mut buffer, filled) = match partial.remove(&number) {
                 Some(begun) => begun,
-                None => (AlignedBuf::zeroed(total as usize)?, 0),
+                None => (AlignedBuf::to_overwrite(total as usize)?, 0),
             };
             let end = filled + bytes.len();
             buffer.get_mut(filled..end).ok_or_else(missing)?.copy_from_slice(&bytes);

@@ -148,12 +148,19 @@ impl Node {
     async fn reply(&self, query: Query) -> Result<Bytes> {
         let launcher = self.launcher.clone();
         match query {
-            Query::Stats => Ok(encode(&Stats {
-                device_bytes: launcher.table.meter.by_device(),
-                bytes_limit: launcher.table.meter.limit,
-                abandoned: launcher.abandoned(),
-                counters: self.features.values().flat_map(|feature| feature.counters()).collect(),
-            })),
+            Query::Stats => {
+                byway_link::release_unused_buffers();
+                Ok(encode(&Stats {
+                    device_bytes: launcher.table.meter.by_device(),
+                    bytes_limit: launcher.table.meter.limit,
+                    abandoned: launcher.abandoned(),
+                    counters: self
+                        .features
+                        .values()
+                        .flat_map(|feature| feature.counters())
+                        .collect(),
+                }))
+            }
             Query::Compile(source) => {
                 blocking(move || {
                     Ok(encode(&launcher.programs.compile(launcher.epochs.engine(), &source)?))

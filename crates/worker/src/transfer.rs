@@ -77,11 +77,11 @@ async fn assemble(
     paste(spec.clone(), views).await
 }
 
-/// A new shard made of these boxes. A small one is not worth a trip to another thread.
+/// A new shard made of these boxes, which must cover it. A small one is not worth a trip to another thread.
 pub async fn paste(spec: ShardSpec, pieces: Vec<(View, Region)>) -> Result<Bytes> {
     let size = spec.bytes();
     let work = move || {
-        let (mut shard, element) = (AlignedBuf::zeroed(size)?, spec.dtype.size());
+        let (mut shard, element) = (AlignedBuf::to_overwrite(size)?, spec.dtype.size());
         for ((bytes, from), place) in &pieces {
             let to = Strided::region(place, &spec.shape, element);
             copy_strided(&place.shape, element, (bytes, from), (&mut shard, &to))?;
