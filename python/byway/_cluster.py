@@ -12,6 +12,8 @@ from typing import IO, Any, Self
 
 from byway import _native
 
+type _Path = str | os.PathLike[str]
+
 _current: "Cluster | None" = None
 
 
@@ -22,15 +24,21 @@ class Cluster:
         address: The controller, as `HOST:PORT`.
     """
 
-    def __init__(self, address: str, process: "subprocess.Popen[str] | None" = None) -> None:
+    def __init__(
+        self,
+        address: str,
+        process: "subprocess.Popen[str] | None" = None,
+        tunnel: str | None = None,
+    ) -> None:
         global _current
         from byway._mends import backend
 
         self.address = address
+        self._target = tunnel or address
         self._process = process
         self._owner = os.getpid()
         try:
-            self._restore = backend.switch_to(address)
+            self._restore = backend.switch_to(self._target)
         except BaseException:
             self._stop()
             raise
@@ -38,7 +46,7 @@ class Cluster:
 
     def status(self) -> dict[str, Any]:
         """The same as `byway status --json`."""
-        return status(self.address)
+        return _status(self._target, None)
 
     def close(self) -> None:
         """Gives JAX its earlier devices back, and stops the cluster if `start` made it.
@@ -97,8 +105,13 @@ def start(
     )
     flags = [f"--{k.replace('_', '-')}={v}" for k, v in named.items() if v is not None]
     flags += [f"--worker-env={name}={value}" for name, value in (worker_env or {}).items()]
+    return Cluster(*_attach("up", flags, "the cluster did not start"))
+
+
+def _attach(command: str, flags: list[str], failure: str) -> tuple[str, "subprocess.Popen[str]"]:
+    """Starts a `byway` command that ends with this process, in place of the current cluster."""
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "byway", "up", "--attached", "--port=0", *flags],
+        [sys.executable, "-P", "-m", "byway", command, "--attached", "--port=0", *flags],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -115,48 +128,70 @@ def start(
             ready = next((line for line in lines if line.startswith("ready ")), None)
         if ready is None:
             relay.join(timeout=1)
-            raise _native.ClusterError("the cluster did not start:\n" + "".join(last_lines).strip())
+            raise _native.ClusterError(f"{failure}:\n" + "".join(last_lines).strip())
         if _current is not None:
             _current.close()
     except BaseException:
         _stop(process)
         raise
-    return Cluster(_normalize(ready.split()[1]), process)
+    return _normalize(ready.split()[1]), process
 
 
-def connect(address: str = "127.0.0.1") -> Cluster:
+def connect(address: str = "127.0.0.1", *, credentials: _Path | None = None) -> Cluster:
     """Makes the devices of a cluster that is up JAX's.
 
-    It takes the place of a cluster from an earlier `start` or `connect`.
+    It takes the place of a cluster from an earlier `start` or `connect`. An address beyond
+    loopback takes `credentials`: the file from `byway credentials create`, by default the one that
+    `BYWAY_CREDENTIALS` names.
 
     Raises:
         ValueError: `address` is not `HOST`, `HOST:PORT` or `grpc://HOST:PORT`.
-        ClusterError: No cluster answers there.
+        ClusterError: No cluster answers there, or it does not let this process in.
     """
-    address = _normalize(address)
+    address, file = _normalize(address), _file(credentials)
     # The JAX client would retry in silence for minutes.
-    _native.Connection(address).close()
+    with closing(_native.Connection(address, file)) as connection:
+        needs_tunnel = connection.is_encrypted()
+    if needs_tunnel:
+        flags = [f"--credentials={file}", address]
+        tunnel, process = _attach("tunnel", flags, "the tunnel did not open")
+        return Cluster(address, process, tunnel)
     inherited = None
     if _current is not None:
-        if _current.address == address:
+        if _current._target == address:
             inherited, _current._process = _current._process, None
         _current.close()
     return Cluster(address, inherited)
 
 
-def status(address: str | None = None) -> dict[str, Any]:
+def status(address: str | None = None, *, credentials: _Path | None = None) -> dict[str, Any]:
     """The same as `byway status --json`, by default for the cluster that JAX uses.
 
+    `credentials` are as for `connect`.
+
     Raises:
-        ClusterError: No cluster answers there.
+        ClusterError: No cluster answers there, or it does not let this process in.
     """
     if address is None:
         jax = sys.modules.get("jax")
         target = jax.config.read("jax_backend_target") if jax else None
-        address = target or os.environ.get("JAX_BACKEND_TARGET") or "127.0.0.1"
-    with closing(_native.Connection(address)) as connection:
+        if target := target or os.environ.get("JAX_BACKEND_TARGET"):
+            # What JAX can reach takes no credentials.
+            return _status(target, _file(credentials) if credentials else None)
+    elif _current is not None and credentials is None and _current.address == _normalize(address):
+        return _current.status()
+    return _status("127.0.0.1" if address is None else address, _file(credentials))
+
+
+def _status(address: str, credentials: str | None) -> dict[str, Any]:
+    with closing(_native.Connection(address, credentials)) as connection:
         result: dict[str, Any] = json.loads(connection.call("status"))
     return result
+
+
+def _file(credentials: _Path | None) -> str | None:
+    path = credentials or os.environ.get("BYWAY_CREDENTIALS")
+    return os.path.expanduser(path) if path else None
 
 
 def _normalize(address: str) -> str:

@@ -8,6 +8,8 @@ use anyhow::{Result, ensure};
 use byway_link::{Address, DEFAULT_PORT};
 use clap::{Args, Parser, Subcommand, value_parser};
 
+use crate::access::Access;
+
 /// XLA numbers a process's CPU devices within a block of this size.
 const MAX_DEVICES: i64 = 2048;
 const MAX_WORKERS: i64 = 65_536;
@@ -34,6 +36,11 @@ pub enum Command {
     Controller(ControllerArgs),
     /// Start only a worker, which joins a controller
     Worker(WorkerArgs),
+    /// Make the credentials that a cluster of several hosts takes
+    #[command(subcommand)]
+    Credentials(crate::access::Command),
+    /// Offer a cluster that takes credentials on loopback, to stock JAX and browsers
+    Tunnel(crate::tunnel::TunnelArgs),
     /// Look at calibration statistics
     #[command(subcommand)]
     Calibration(crate::calibration::Command),
@@ -44,6 +51,8 @@ pub struct RunArgs {
     /// Use the cluster at this address instead of starting one
     #[arg(long, value_name = "HOST:PORT", conflicts_with = "Cluster")]
     pub connect: Option<Address>,
+    #[command(flatten)]
+    pub access: Access,
     #[command(flatten)]
     pub cluster: Cluster,
     /// The command, such as `python train.py`
@@ -56,6 +65,11 @@ pub struct UpArgs {
     /// The port to listen on; 0 picks a free one
     #[arg(long, default_value_t = DEFAULT_PORT)]
     pub port: u16,
+    /// The address to listen on, for clients on other machines [default: 127.0.0.1]
+    #[arg(long, value_name = "HOST:PORT", conflicts_with = "port")]
+    pub listen: Option<Address>,
+    #[command(flatten)]
+    pub access: Access,
     /// Belong to the parent process: print the address at once, leave signals to the parent, and
     /// stop when stdin closes or the parent is gone
     #[arg(long, hide = true)]
@@ -66,9 +80,11 @@ pub struct UpArgs {
 
 #[derive(Debug, Args)]
 pub struct ControllerArgs {
-    /// The address to listen on
+    /// The address to listen on, such as 0.0.0.0 or :: for all of them
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1")]
     pub listen: Address,
+    #[command(flatten)]
+    pub access: Access,
     #[command(flatten)]
     pub cluster: Cluster,
 }
@@ -97,6 +113,8 @@ pub struct WorkerArgs {
     /// The most that its arrays may take, such as 16GiB [default: 90% of the machine's memory]
     #[arg(long, visible_alias = "memory-per-worker", value_name = "SIZE", value_parser = crate::memory::parse)]
     pub memory: Option<u64>,
+    #[command(flatten)]
+    pub joining: crate::rejoin::Joining,
 }
 
 #[derive(Debug, Args)]
@@ -107,6 +125,8 @@ pub struct StatusArgs {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
+    #[command(flatten)]
+    pub access: Access,
 }
 
 #[derive(Debug, Args)]
@@ -208,6 +228,7 @@ impl Cluster {
         } = *self;
         byway_server::Options {
             listen,
+            credentials: None,
             workers,
             slices,
             heartbeat_timeout,

@@ -1,14 +1,18 @@
 //! The `byway` command: its arguments, the processes that it starts and watches, and its output.
 
+mod access;
 mod args;
 mod calibration;
 mod memory;
 mod process;
 mod profile;
+mod rejoin;
+mod roll;
 mod run;
 mod share;
 mod status;
 mod supervisor;
+mod tunnel;
 mod up;
 
 use std::ffi::OsString;
@@ -40,7 +44,7 @@ pub trait Host {
 
 /// Runs the command and gives its exit code. `args` starts with the command's own name.
 pub fn main(args: Vec<OsString>, host: &dyn Host) -> i32 {
-    let cli = match Cli::try_parse_from(args) {
+    let cli = match Cli::try_parse_from(&args) {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
@@ -52,7 +56,9 @@ pub fn main(args: Vec<OsString>, host: &dyn Host) -> i32 {
         Command::Run(args) => run::main(args, &host.python()),
         Command::Up(args) => block_on(up::up(args, host.python())),
         Command::Controller(args) => block_on(up::controller(args)),
-        Command::Worker(args) => worker(args, host),
+        Command::Worker(flags) => worker(flags, &args[1..], host),
+        Command::Credentials(command) => access::main(command),
+        Command::Tunnel(args) => block_on(tunnel::main(args)),
         Command::Calibration(command) => calibration::main(command),
         Command::Profile(args) => block_on(profile::main(args)),
         Command::Status(args) => block_on(status::main(args)),
@@ -84,14 +90,22 @@ fn block_on(main: impl Future<Output = Result<i32>>) -> Result<i32> {
     outcome
 }
 
-fn worker(args: WorkerArgs, host: &dyn Host) -> Result<i32> {
+/// `command` is what this process runs again if it loses its controller.
+fn worker(args: WorkerArgs, command: &[OsString], host: &dyn Host) -> Result<i32> {
+    let restart = rejoin::Restart::new(&host.python(), command);
+    let credentials = args.joining.access.load()?;
     let (platform, features) =
         host.worker(&args.platform, args.devices, args.share).context("cannot start a worker")?;
     let options = byway_worker::Options {
         controller: args.join,
+        credentials,
+        advertise: args.joining.advertise.clone(),
         slot: args.slot.map(byway_link::WorkerId),
+        former_slot: rejoin::former_slot(),
         memory: args.memory.unwrap_or_else(|| args.share.default_memory(&args.platform)),
         patience: args.join_timeout,
     };
-    block_on(async { Err(byway_worker::run(options, platform, features).await.into()) })
+    block_on(async {
+        restart.after(byway_worker::run(options, platform, features).await, &args.joining)
+    })
 }

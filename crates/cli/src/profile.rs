@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use byway_link::{Address, Client, decode};
+use byway_link::{Address, decode};
 use byway_profile::{Folder, Options, Profile};
 use clap::{Args, value_parser};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
+use crate::access::{Access, in_home};
 use crate::process::say;
 
 /// Longer than the controller waits for its workers.
@@ -33,21 +34,20 @@ pub struct ProfileArgs {
     /// Record the workers' Python calls as well
     #[arg(long)]
     python_tracer: bool,
+    #[command(flatten)]
+    access: Access,
 }
 
 pub async fn main(args: ProfileArgs) -> Result<i32> {
-    let ProfileArgs { address, seconds, output, host_tracer_level, python_tracer } = args;
+    let ProfileArgs { address, seconds, output, host_tracer_level, python_tracer, access } = args;
     let options = Options {
         host_tracer_level,
         python_tracer_level: python_tracer.into(),
         duration_ms: seconds.as_millis() as u64,
         ..Options::default()
     };
-    // A shell leaves the tilde of `--output=~/traces` alone.
-    let in_home = output.strip_prefix("~").ok().zip(std::env::home_dir());
-    let output = in_home.map_or(output.clone(), |(rest, home)| home.join(rest));
-    let mut client = Client::connect(&address).await?;
-    let folder = Folder::open(&output, None).await?;
+    let mut client = access.connect(&address).await?;
+    let folder = Folder::open(&in_home(&output), None).await?;
     let mut call = async |name, body: String| {
         let reply = timeout(PATIENCE, client.call(name, body.into())).await;
         anyhow::Ok(reply.context("the controller does not answer")??)

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result};
-use byway_link::{Address, Client};
+use byway_link::Address;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, getpgrp, tcgetpgrp};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -14,34 +14,47 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::Cause;
 
-use crate::args::{Cluster, RunArgs};
+use crate::args::RunArgs;
 use crate::process;
 
 const FORWARDED: [i32; 6] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2];
 
-/// A `byway up` that belongs to this process. Dropping it stops the cluster and waits for that.
+/// A `byway up` or `byway tunnel` that belongs to this process. Dropping it stops that and waits.
 struct Private {
     process: Child,
     output: BufReader<std::process::ChildStdout>,
 }
 
-pub fn main(RunArgs { connect, cluster, command }: RunArgs, python: &Path) -> Result<i32> {
+pub fn main(RunArgs { connect, access, cluster, command }: RunArgs, python: &Path) -> Result<i32> {
     let mut command = {
         let mut new = Command::new(&command[0]);
         new.args(&command[1..]);
         new
     };
-    if let Some(address) = connect {
-        // The JAX client would retry in silence for minutes.
-        crate::block_on(async { Ok(Client::connect(&address).await.map(|_| 0)?) })?;
-        let error = point_at(&mut command, &address).exec();
-        return Ok(cannot_run(&command, &error));
-    }
-    cluster.check()?;
+    let (name, mut helper) = match connect {
+        Some(address) => {
+            // The JAX client would retry in silence for minutes.
+            let reach = async { Ok(access.connect(&address).await?.is_encrypted().into()) };
+            if crate::block_on(reach)? == 0 {
+                let error = point_at(&mut command, &address).exec();
+                return Ok(cannot_run(&command, &error));
+            }
+            let mut tunnel = process::byway(python, "tunnel");
+            tunnel.arg("--credentials").args(access.path()).arg(address.to_string());
+            ("tunnel", tunnel)
+        }
+        None => {
+            cluster.check()?;
+            let mut up = process::byway(python, "up");
+            up.args(cluster.flags());
+            ("controller", up)
+        }
+    };
     let caught =
         FORWARDED.into_iter().filter(|&signal| signal != SIGHUP || !process::is_ignored(signal));
     let mut signals = SignalsInfo::<WithOrigin>::new(caught.chain([SIGCHLD]))?;
-    let mut private = Private::start(&cluster, python).context("cannot start the controller")?;
+    let mut private =
+        Private::start(&mut helper).with_context(|| format!("cannot start the {name}"))?;
     // The command starts while the workers do. Its first use of JAX waits for them.
     let Some(address) = private.next_address() else { return Ok(1) };
     let shares_terminal = is_foreground();
@@ -68,7 +81,7 @@ pub fn main(RunArgs { connect, cluster, command }: RunArgs, python: &Path) -> Re
             // A command that has a session gets an error from it. One that has none would wait.
             let never_formed = private.next_address().is_none();
             if !never_formed || status.code().is_none() {
-                process::say(format_args!("byway: the controller {}", process::describe(status)));
+                process::say(format_args!("byway: the {name} {}", process::describe(status)));
             }
             if never_formed {
                 let _ = send(Signal::SIGKILL);
@@ -85,9 +98,8 @@ pub fn main(RunArgs { connect, cluster, command }: RunArgs, python: &Path) -> Re
 }
 
 impl Private {
-    fn start(cluster: &Cluster, python: &Path) -> std::io::Result<Self> {
-        let mut command = process::byway(python, "up");
-        command.args(["--attached", "--port=0"]).args(cluster.flags());
+    fn start(command: &mut Command) -> std::io::Result<Self> {
+        command.args(["--attached", "--port=0"]);
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let output = BufReader::new(process.stdout.take().expect("it is piped"));
         Ok(Self { process, output })

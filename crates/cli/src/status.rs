@@ -4,7 +4,6 @@ use std::io::Write;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use byway_link::Client;
 use serde_json::Value;
 
 use crate::args::StatusArgs;
@@ -13,8 +12,8 @@ use crate::memory::show;
 const PATIENCE: Duration = Duration::from_secs(10);
 const SHOWN_FAILURES: usize = 3;
 
-pub async fn main(StatusArgs { address, json }: StatusArgs) -> Result<i32> {
-    let mut client = Client::connect(&address).await?;
+pub async fn main(StatusArgs { address, json, access }: StatusArgs) -> Result<i32> {
+    let mut client = access.connect(&address).await?;
     let reply = tokio::time::timeout(PATIENCE, client.call("status", Default::default())).await;
     let status: Value = serde_json::from_slice(&reply.context("the controller does not answer")??)?;
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();

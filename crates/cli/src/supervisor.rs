@@ -122,7 +122,10 @@ impl Supervisor {
             format!("--slot={worker}"),
             format!("--share={}", Share { index: worker.0, count: cluster.workers }),
             format!("--platform={}", cluster.platform),
+            "--no-rejoin".into(),
         ]);
+        let credentials = self.server.local_credentials().map(|credentials| credentials.path());
+        command.env("BYWAY_CREDENTIALS", credentials.unwrap_or("".as_ref()));
         command.args(cluster.devices_per_worker.map(|count| format!("--devices={count}")));
         command.args(cluster.memory_per_worker.map(|bytes| format!("--memory={bytes}")));
         CLIENT_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));

@@ -1,13 +1,14 @@
 //! `byway up` and `byway controller`.
 
 use std::io::Write;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use byway_link::{Address, WorkerId};
-use byway_server::Server;
+use byway_server::{Options, Server};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Pid, getppid};
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -19,13 +20,18 @@ use crate::args::{ControllerArgs, UpArgs};
 use crate::supervisor::Supervisor;
 
 /// Runs a controller and its workers until it is told to stop.
-pub async fn up(UpArgs { port, attached, cluster }: UpArgs, python: PathBuf) -> Result<i32> {
+pub async fn up(args: UpArgs, python: PathBuf) -> Result<i32> {
+    let UpArgs { port, listen, access, attached, cluster } = args;
     cluster.check()?;
     let signalled = signalled()?;
-    let listen = Address { host: "127.0.0.1".into(), port };
-    let server = Server::start(cluster.server_options(listen, true)).await?;
+    let listen = listen.unwrap_or(Address { host: "127.0.0.1".into(), port });
+    // A private cluster has no use for the variable, which is meant for some other one.
+    let credentials =
+        if attached && access.credentials.is_none() { None } else { access.load()? };
+    let server = Server::start(Options { credentials, ..cluster.server_options(listen, true) });
+    let server = server.await?;
     if attached {
-        announce("listening", &server);
+        announce("listening", server.address());
     }
     let (stop, stopping) = watch::channel(false);
     let workers = (0..cluster.workers).map(WorkerId);
@@ -50,34 +56,35 @@ pub async fn up(UpArgs { port, attached, cluster }: UpArgs, python: PathBuf) -> 
 }
 
 /// Runs a controller, whose workers are started by someone else.
-pub async fn controller(ControllerArgs { listen, cluster }: ControllerArgs) -> Result<i32> {
+pub async fn controller(ControllerArgs { listen, access, cluster }: ControllerArgs) -> Result<i32> {
     cluster.check()?;
     let signalled = signalled()?;
-    let server = Server::start(cluster.server_options(listen, false)).await?;
-    let (address, workers) = (server.address(), cluster.workers);
-    crate::process::say(format_args!("byway: waiting at {address} for {workers} workers to join"));
+    let options = Options { credentials: access.load()?, ..cluster.server_options(listen, false) };
+    let server = Server::start(options).await?;
     tokio::select! {
         () = signalled => Ok(0),
+        () = crate::roll::call(&server, cluster.workers) => unreachable!("it goes on waiting"),
         () = announce_when_ready(&server, true) => unreachable!("it goes on waiting"),
     }
 }
 
 async fn announce_when_ready(server: &Server, with_page: bool) {
     server.formed().await;
-    announce("ready", server);
-    if with_page {
-        crate::process::say(format_args!("byway: status page at http://{}/", server.address()));
+    let address = server.address();
+    announce("ready", address);
+    if with_page && address.ip().is_loopback() {
+        crate::process::say(format_args!("byway: status page at http://{address}/"));
     }
     std::future::pending().await
 }
 
-fn announce(state: &str, server: &Server) {
+pub fn announce(state: &str, address: SocketAddr) {
     let mut stdout = std::io::stdout();
-    let _ = writeln!(stdout, "{state} grpc://{}", server.address()).and_then(|()| stdout.flush());
+    let _ = writeln!(stdout, "{state} grpc://{address}").and_then(|()| stdout.flush());
 }
 
 /// Catches SIGINT and SIGTERM from now on, and resolves at the first.
-fn signalled() -> Result<impl Future<Output = ()>> {
+pub fn signalled() -> Result<impl Future<Output = ()>> {
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     Ok(async move {
@@ -90,7 +97,7 @@ fn signalled() -> Result<impl Future<Output = ()>> {
 
 /// Resolves when the parent says `stop` on stdin, or is gone. If it has said `adopt GROUP` and
 /// goes without a `stop`, that process group is killed.
-async fn orphaned() {
+pub async fn orphaned() {
     let parent = getppid();
     // A fork of the parent may hold stdin open.
     let adopted = async {

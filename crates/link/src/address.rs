@@ -4,10 +4,12 @@ use std::fmt;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
-use crate::Error;
+use crate::{Code, Error};
 
 /// The port of a cluster when none is named.
 pub const DEFAULT_PORT: u16 = 29000;
+
+const SCHEMES: [&str; 3] = ["grpc", "http", "https"];
 
 /// A host and a port. Parses with or without `grpc://` and a port, as a name, IPv4 or IPv6.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -18,6 +20,24 @@ pub struct Address {
     pub port: u16,
 }
 
+impl Address {
+    /// Everything that the host stands for, which is at least one address.
+    pub async fn resolve(&self) -> Result<Vec<SocketAddr>, Error> {
+        let unknown = |why: &dyn fmt::Display| {
+            Error::new(Code::Unavailable, format!("the name {} is unknown ({why})", self.host))
+        };
+        let found = tokio::net::lookup_host((self.host.as_str(), self.port)).await;
+        let found: Vec<_> = found.map_err(|error| unknown(&error))?.map(canonical).collect();
+        if found.is_empty() { Err(unknown(&"it has no address")) } else { Ok(found) }
+    }
+}
+
+/// An IPv6 socket shows an IPv4 address in a form of its own.
+pub(crate) fn canonical(mut address: SocketAddr) -> SocketAddr {
+    address.set_ip(address.ip().to_canonical());
+    address
+}
+
 impl FromStr for Address {
     type Err = Error;
 
@@ -26,7 +46,7 @@ impl FromStr for Address {
         let text = typed.trim().trim_end_matches('/');
         let text = match text.split_once("://") {
             None => text,
-            Some((scheme, rest)) if ["grpc", "http"].contains(&&*scheme.to_lowercase()) => rest,
+            Some((scheme, rest)) if SCHEMES.contains(&&*scheme.to_lowercase()) => rest,
             Some(_) => return Err(refuse("write HOST:PORT or grpc://HOST:PORT")),
         };
         let (host, port) = match text.rsplit_once(':') {

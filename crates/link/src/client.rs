@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, Inbox, Outbox, Result, Role, connect};
+use crate::{Address, Credentials, Inbox, Outbox, Result, Role, dial};
 
 /// A named request, answered by a `Result<Bytes>` before the next one is read.
 #[derive(Debug, Serialize, Deserialize)]
@@ -18,13 +18,21 @@ pub struct Call {
 pub struct Client {
     inbox: Inbox,
     outbox: Outbox,
+    is_encrypted: bool,
 }
 
 impl Client {
     /// Connects to the controller at `address`.
-    pub async fn connect(address: &Address) -> Result<Self> {
-        let (inbox, outbox) = connect(address, Role::Client).await?;
-        Ok(Self { inbox, outbox })
+    pub async fn connect(address: &Address, credentials: Option<&Credentials>) -> Result<Self> {
+        let stream = dial(address, Role::Client, credentials).await?;
+        let is_encrypted = stream.is_encrypted();
+        let (inbox, outbox) = stream.into_link();
+        Ok(Self { inbox, outbox, is_encrypted })
+    }
+
+    /// Whether it uses TLS, in which case the JAX client needs a tunnel to this controller.
+    pub fn is_encrypted(&self) -> bool {
+        self.is_encrypted
     }
 
     /// Makes one call. Not safe to cancel.

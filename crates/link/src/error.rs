@@ -35,6 +35,8 @@ pub enum Code {
     Unavailable = 14,
     /// A worker was lost, and this result with it.
     DataLoss = 15,
+    /// One end of a connection has not shown that it belongs to the cluster.
+    Unauthenticated = 16,
 }
 
 /// Why an operation failed. Cheap to clone, since every dependant inherits it.

@@ -1,15 +1,16 @@
-//! How a connection opens: magic bytes, a [`Hello`], and the other end's verdict.
+//! How a link opens: magic bytes, a [`Hello`], and the other end's verdict.
 
+use std::io::ErrorKind;
+use std::net::IpAddr;
 use std::time::Duration;
 
+use bytes::Buf;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
-use tokio::time::timeout;
 
 use crate::{
-    Address, Code, Epoch, Error, FrameReader, Inbox, Outbox, ReadHalf, Result, Topology, WorkerId,
-    check_owner, decode,
+    Code, Credentials, Epoch, Error, Result, Stream, Topology, WorkerId, decode, encode_frame,
+    keep_alive,
 };
 
 /// The first bytes of a link, by which the controller tells it from gRPC on the same port.
@@ -18,18 +19,22 @@ pub const MAGIC: &[u8; 8] = b"\0byway\r\n";
 /// The version of byway. Both ends of a link must have the same.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-const TIMEOUT: Duration = Duration::from_secs(10);
-const HELLO_BYTES: u64 = 64 << 10;
+const HELLO_BYTES: u32 = 4 << 10;
 
 /// The first frame. The version comes first, so that every release can read it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Hello {
     version: String,
     role: Role,
+    /// Only ever sent within TLS.
+    token: Option<String>,
 }
 
+/// The answer: how long a silent network is to be borne, or why not. Every release can read the why.
+type Verdict = Result<Duration, String>;
+
 /// Who is connecting.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     /// A command or the client package, to the controller. It sends [`Call`](crate::Call)s.
     Client,
@@ -37,6 +42,10 @@ pub enum Role {
     Worker,
     /// A worker, to another that has shards for it.
     Peer,
+    /// A tunnel, to the controller. gRPC follows instead of frames.
+    Grpc,
+    /// A tunnel, to the controller. HTTP follows instead of frames.
+    Http,
 }
 
 /// What a worker tells the controller when it joins.
@@ -44,19 +53,24 @@ pub enum Role {
 pub struct Registration {
     /// The slot that it wants, or `None` for any free one.
     pub slot: Option<WorkerId>,
+    /// The slot that it had before it lost its controller, which it would like again.
+    pub former_slot: Option<WorkerId>,
     /// How many devices it has.
     pub devices: u32,
     /// The name of its machine.
     pub host: String,
     /// Its process id there.
     pub pid: u32,
-    /// Where other workers reach it.
-    pub peer_address: String,
+    /// The address that its peers are to use. For one on loopback the controller may know better.
+    pub ip: IpAddr,
+    /// Whether its user has chosen that address.
+    pub is_advertised: bool,
     /// What executes its programs, such as `jaxlib 0.12.1 cpu`. All workers must agree.
     pub engine: String,
 }
 
-/// The controller's answer to a [`Registration`], once every slot has been filled.
+/// The controller's answer to a [`Registration`], once every slot has been filled. The worker
+/// replies with the port on which it listens for its peers.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Welcome {
     /// The worker's slot.
@@ -65,59 +79,116 @@ pub struct Welcome {
     pub topology: Topology,
     /// The epoch in which it starts.
     pub epoch: Epoch,
+    /// The address on which it is to listen.
+    pub ip: IpAddr,
+    /// How long a connection to another machine may be silent.
+    pub patience: Duration,
 }
 
-/// Opens a link to a controller or a peer.
-pub async fn connect(address: &Address, role: Role) -> Result<(Inbox, Outbox)> {
-    let open = async {
-        let mut stream = TcpStream::connect((address.host.as_str(), address.port)).await?;
-        stream.write_all(MAGIC).await?;
-        let (mut inbox, outbox) = split(stream)?;
-        outbox.send(&Hello { version: VERSION.into(), role });
-        let foreign = |_| Error::new(Code::FailedPrecondition, "what listens there is not byway");
-        inbox
-            .next::<Result<(), String>>()
-            .await
-            .map_err(foreign)?
-            .message
-            .map_err(Error::invalid)?;
-        inbox.set_limit(u64::MAX);
-        Ok((inbox, outbox))
-    };
-    in_time(open).await.map_err(|error| error.context(format_args!("cannot connect to {address}")))
+/// A link that may come in, and waits for its verdict.
+pub struct Knock {
+    /// Who it says it is.
+    pub role: Role,
+    pub(crate) stream: Stream,
+    pub(crate) patience: Duration,
 }
 
-/// Takes a link that [`connect`] opened, if it comes from this process's user.
-pub async fn accept(mut stream: TcpStream) -> Result<(Role, Inbox, Outbox)> {
-    in_time(async {
-        let mut magic = [0; MAGIC.len()];
-        stream.read_exact(&mut magic).await?;
-        if magic != *MAGIC {
-            return Err(Error::invalid("the peer is not byway"));
-        }
-        let owner = check_owner(stream.peer_addr()?, stream.local_addr()?).await;
-        let (mut inbox, outbox) = split(stream)?;
-        let (hello, _) = inbox.next_raw().await?;
-        let version: String = decode(&hello)?;
-        let verdict = match version == VERSION {
-            true => owner.map_err(|error| format!("PERMISSION_DENIED: {error}")),
-            false => Err(format!("it runs byway {VERSION}, which cannot talk to byway {version}")),
-        };
-        outbox.send(&verdict);
-        verdict.map_err(Error::invalid)?;
-        inbox.set_limit(u64::MAX);
-        Ok((decode::<Hello>(&hello)?.role, inbox, outbox))
+impl Knock {
+    /// Lets it in.
+    pub async fn admit(mut self) -> Result<Stream> {
+        send(&mut self.stream, &[], &Verdict::Ok(self.patience)).await?;
+        // A suspended client leaves its socket full, and a worker never does.
+        let is_read = matches!(self.role, Role::Worker | Role::Peer);
+        watch(&self.stream, self.patience, is_read)?;
+        Ok(self.stream)
+    }
+
+    /// Sends it away with this reason.
+    pub async fn refuse(self, why: &Error) {
+        refuse(self.stream, why).await;
+    }
+}
+
+/// The connecting end's part.
+pub(crate) async fn introduce(
+    stream: &mut Stream,
+    role: Role,
+    credentials: Option<&Credentials>,
+) -> Result<()> {
+    let token = credentials.filter(|_| stream.is_encrypted()).map(|c| c.token().to_owned());
+    send(stream, MAGIC, &Hello { version: VERSION.into(), role, token }).await?;
+    let verdict: Verdict = decode(&receive(stream).await?).map_err(|_| foreign())?;
+    let patience = verdict.map_err(|why| Error::invalid(printable(&why)))?;
+    watch(stream, patience, true)
+}
+
+/// Reads a role and its token. The inner error is a reason that the other end can be told.
+pub(crate) async fn hear(stream: &mut Stream) -> Result<Result<(Role, Option<String>)>> {
+    let mut magic = [0; MAGIC.len()];
+    stream.read_exact(&mut magic).await?;
+    if magic != *MAGIC {
+        return Err(foreign());
+    }
+    let hello = receive(stream).await?;
+    let version = printable(&decode::<String>(&hello)?);
+    Ok(match decode::<Hello>(&hello) {
+        Ok(Hello { role, token, .. }) if version == VERSION => Ok((role, token)),
+        _ => Err(Error::new(
+            Code::FailedPrecondition,
+            format!(
+                "the cluster runs byway {VERSION}, which cannot talk to {}byway {version}",
+                if version == VERSION { "another build of " } else { "" }
+            ),
+        )),
     })
-    .await
 }
 
-fn split(stream: TcpStream) -> Result<(Inbox, Outbox)> {
-    stream.set_nodelay(true)?;
-    let (reader, writer) = stream.into_split();
-    Ok((FrameReader::new(Box::new(reader) as ReadHalf, HELLO_BYTES), Outbox::new(writer)))
+pub(crate) async fn refuse(mut stream: Stream, why: &Error) {
+    let why = match why.code {
+        Code::PermissionDenied => format!("PERMISSION_DENIED: {why}"),
+        Code::Unauthenticated => format!("UNAUTHENTICATED: {why}"),
+        _ => why.to_string(),
+    };
+    let _ = send(&mut stream, &[], &Verdict::Err(why)).await;
+    let _ = stream.shutdown().await;
 }
 
-async fn in_time<T>(step: impl Future<Output = Result<T>>) -> Result<T> {
-    let late = |_| Error::new(Code::Unavailable, format!("no answer in {} s", TIMEOUT.as_secs()));
-    timeout(TIMEOUT, step).await.map_err(late)?
+pub(crate) fn foreign() -> Error {
+    Error::new(Code::FailedPrecondition, "the other end is not byway")
+}
+
+fn watch(stream: &Stream, patience: Duration, is_read: bool) -> Result<()> {
+    if stream.local_address()?.ip() != stream.peer_address()?.ip() {
+        keep_alive(stream.socket(), patience, is_read)?;
+    }
+    Ok(())
+}
+
+/// A stranger's text ends up in logs and on terminals.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
+
+async fn send(stream: &mut Stream, first: &[u8], message: &impl Serialize) -> Result<()> {
+    let mut bytes = first.to_vec();
+    encode_frame(message, 0, &mut bytes);
+    stream.write_all(&bytes).await?;
+    Ok(stream.flush().await?)
+}
+
+/// The header of one small frame. Not a byte more is read, since what follows may not be frames.
+async fn receive(stream: &mut Stream) -> Result<Vec<u8>> {
+    let closed = |error: std::io::Error| match error.kind() {
+        ErrorKind::UnexpectedEof => Error::new(Code::Unavailable, "it hung up without an answer"),
+        _ => error.into(),
+    };
+    let mut prefix = [0; 12];
+    stream.read_exact(&mut prefix).await.map_err(closed)?;
+    let mut prefix = &prefix[..];
+    let (length @ ..=HELLO_BYTES, 0) = (prefix.get_u32_le(), prefix.get_u64_le()) else {
+        return Err(foreign());
+    };
+    let mut header = vec![0; length as usize];
+    stream.read_exact(&mut header).await.map_err(closed)?;
+    Ok(header)
 }

@@ -8,34 +8,42 @@ mod address;
 mod aligned;
 mod client;
 mod colocated;
+mod credentials;
+mod dial;
 mod error;
 mod frame;
+mod gate;
 mod handshake;
 mod ids;
+mod lobby;
 mod message;
 mod outbox;
 mod owner;
 mod pages;
 mod program;
+mod stream;
 mod work;
 
 pub use address::{Address, DEFAULT_PORT};
 pub use aligned::AlignedBuf;
 pub use client::{Call, Client};
 pub use colocated::{COLOCATED, ColocatedCall, ColocatedDrop};
+pub use credentials::{Credentials, Grant};
+pub use dial::{connect, dial};
 pub use error::{Code, Error, Result};
 pub use frame::{Frame, FrameReader, decode, encode, encode_frame};
-pub use handshake::{Hello, MAGIC, Registration, Role, VERSION, Welcome, accept, connect};
+pub use gate::{Arrival, GREETING, Gate, Protocol, Stranger};
+pub use handshake::{Hello, Knock, MAGIC, Registration, Role, VERSION, Welcome};
 pub use ids::{BufferId, Epoch, OpId, ProgramId, SessionId, Topology, WorkerId};
 pub use message::{
     Attribute, Command, DeviceInfo, Launch, PeerMessage, Query, Question, Report, Stats,
 };
 pub use outbox::Outbox;
-pub use owner::check_owner;
 pub use pages::release_unused_buffers;
 pub use program::{
     CALLBACK_STREAM, Callbacks, Compiled, Inspection, Port, Program, Signature, Source,
 };
+pub use stream::{Stream, keep_alive};
 pub use work::{
     Build, CHUNK_BYTES, HASH, HashOrders, INLINE_BYTES, NewBuffer, Origin, Part, Send, ShardRef,
     Shards, Task, Work,

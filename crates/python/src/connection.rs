@@ -1,9 +1,10 @@
 //! The client package's own connection to the controller.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bytes::Bytes;
-use byway_link::{Address, Client};
+use byway_link::{Address, Client, Credentials};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -29,10 +30,14 @@ pub fn parse_address(text: &str) -> PyResult<(String, u16)> {
 #[pymethods]
 impl Connection {
     #[new]
-    fn new(py: Python<'_>, text: &str) -> PyResult<Self> {
+    #[pyo3(signature = (text, credentials = None))]
+    fn new(py: Python<'_>, text: &str, credentials: Option<PathBuf>) -> PyResult<Self> {
         let address = address(text)?;
+        let credentials = credentials.map(|path| Credentials::load(&path)).transpose();
+        let credentials = credentials.map_err(to_python)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let client = py.detach(|| wait(&runtime, Client::connect(&address)))?;
+        let client =
+            py.detach(|| wait(&runtime, Client::connect(&address, credentials.as_ref())))?;
         Ok(Self(Mutex::new(Some((client, runtime)))))
     }
 
@@ -49,6 +54,11 @@ impl Connection {
             reply.map_err(to_python)
         })?;
         Ok(PyBytes::new(py, &reply))
+    }
+
+    /// Whether it is open and uses TLS, in which case JAX needs a tunnel to this controller.
+    fn is_encrypted(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.lock().as_ref().is_some_and(|(client, _)| client.is_encrypted()))
     }
 
     fn close(&self, py: Python<'_>) {

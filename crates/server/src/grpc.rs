@@ -1,20 +1,19 @@
 //! The IFRT Proxy service.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use byway_ifrt::proto::grpc_ifrt_service_server::{GrpcIfrtService, GrpcIfrtServiceServer};
 use byway_ifrt::proto::{self, Empty, HostBufferChunk, HostBufferName};
 use byway_ifrt::{Handle, negotiate};
-use byway_link::{Code, Error, SessionId, check_owner};
+use byway_link::{Code, Error, SessionId};
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use prost::Message;
-use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::accepted::Accepted;
 use crate::hub::Hub;
 use crate::{downloads, session, uploads};
 
@@ -34,7 +33,8 @@ const MOST_CLIENTS: usize = 1024;
 
 struct Service(Arc<Hub>);
 
-pub async fn serve(hub: Arc<Hub>, connections: mpsc::UnboundedReceiver<TcpStream>) {
+/// Serves connections that have been admitted.
+pub async fn serve(hub: Arc<Hub>, connections: mpsc::UnboundedReceiver<Accepted>) {
     let service = GrpcIfrtServiceServer::new(Service(hub)).max_decoding_message_size(MESSAGE_BYTES);
     let served = tonic::transport::Server::builder()
         .initial_stream_window_size(STREAM_WINDOW)
@@ -51,12 +51,6 @@ pub async fn serve(hub: Arc<Hub>, connections: mpsc::UnboundedReceiver<TcpStream
 
 fn status(error: Error) -> Status {
     Status::new(tonic::Code::from_i32(error.code as i32), &*error.message)
-}
-
-/// Host buffers need no such check: they come with the secret of a session that has passed it.
-async fn admit(peer: Option<SocketAddr>, local: Option<SocketAddr>) -> Result<(), Status> {
-    let (peer, local) = peer.zip(local).ok_or_else(|| Status::permission_denied("unknown peer"))?;
-    check_owner(peer, local).await.map_err(status)
 }
 
 impl Service {
@@ -85,7 +79,6 @@ impl GrpcIfrtService for Service {
         &self,
         request: Request<proto::GetVersionRequest>,
     ) -> Result<Response<proto::GetVersionResponse>, Status> {
-        admit(request.remote_addr(), request.local_addr()).await?;
         // The client retries in silence for minutes, so the reason must be said here too.
         let refused = |error: &Error| tracing::error!("refused a client: {error}");
         self.has_room().inspect_err(refused).map_err(status)?;
@@ -97,7 +90,6 @@ impl GrpcIfrtService for Service {
         &self,
         request: Request<Streaming<proto::IfrtRequest>>,
     ) -> Result<Response<Self::IfrtSessionStream>, Status> {
-        admit(request.remote_addr(), request.local_addr()).await?;
         self.has_room().map_err(status)?;
         let (peer, (sender, responses)) =
             (request.remote_addr(), mpsc::channel(session::UNREAD_RESPONSES));

@@ -3,6 +3,7 @@
 //! One port serves everything; a connection's first bytes say what it is. All state sits behind one
 //! lock, which is never held across an await.
 
+mod accepted;
 mod calibration;
 mod calls;
 mod compile;
@@ -17,12 +18,15 @@ mod mailboxes;
 mod plan;
 mod plugins;
 mod profile;
+mod reach;
+mod refusal;
 mod rendezvous;
 mod roster;
 mod session;
 mod stalls;
 mod status;
 mod tally;
+mod tunnel;
 mod uploads;
 mod web;
 
@@ -31,20 +35,21 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use byway_link::{Address, Code, Error, MAGIC, Result, Role, WorkerId};
-use tokio::net::{TcpListener, TcpStream};
+use byway_link::{Address, Arrival, Credentials, Gate, Protocol, Result, Role, Stranger, WorkerId};
 use tokio::sync::{broadcast, mpsc};
 
+use crate::accepted::Accepted;
 use crate::hub::Hub;
 
-/// A connection that sends nothing for this long after it opens is dropped.
-const GREETING: Duration = Duration::from_secs(10);
+pub use tunnel::open_tunnel;
 
 /// How to run a controller.
 #[derive(Debug, Clone)]
 pub struct Options {
     /// Where to listen. Port 0 picks a free one.
     pub listen: Address,
+    /// What others may prove themselves with. Any address but loopback takes them.
+    pub credentials: Option<Credentials>,
     /// How many workers make the cluster.
     pub workers: u32,
     /// Into how many equal slices they are grouped.
@@ -63,9 +68,19 @@ pub struct Options {
     pub supervised: bool,
 }
 
+impl Options {
+    /// How long a connection to another machine may be silent. The heartbeats give up first, since
+    /// they can say which worker is to blame.
+    fn patience(&self) -> Duration {
+        (3 * self.heartbeat_timeout).max(Duration::from_secs(10))
+    }
+}
+
 /// A change in the cluster.
 #[derive(Debug, Clone)]
 pub enum Event {
+    /// A process on this host has taken this slot.
+    Joined(WorkerId, String),
     /// This worker can take work.
     Up(WorkerId),
     /// The process with this id is no longer this worker, for this reason.
@@ -82,28 +97,30 @@ pub struct Server {
 impl Server {
     /// Starts listening on the current runtime.
     pub async fn start(options: Options) -> Result<Self> {
-        let listen = &options.listen;
-        let refuse =
-            |error| Error::new(Code::Unavailable, format!("cannot listen on {listen}: {error}"));
-        let listener =
-            TcpListener::bind((listen.host.as_str(), listen.port)).await.map_err(refuse)?;
-        let address = listener.local_addr()?;
-        if !address.ip().is_loopback() {
-            let message = format!(
-                "cannot listen on {listen}: whoever connects can run code on the workers, \
-                 so byway listens only on loopback"
-            );
-            return Err(Error::new(Code::PermissionDenied, message));
-        }
-        let hub = Arc::new(Hub::new(options));
+        let gate = Gate::open(&options.listen, options.credentials.clone(), options.patience());
+        let gate = gate.await?;
+        let (address, hub) = (gate.address(), Arc::new(Hub::new(options)));
+        let (grpc, connections) = mpsc::unbounded_channel();
         tokio::spawn(links::keep_time(hub.clone()));
-        tokio::spawn(accept(hub.clone(), listener));
+        tokio::spawn(grpc::serve(hub.clone(), connections));
+        let routed = hub.clone();
+        tokio::spawn(gate.serve(move |arrival| route(routed.clone(), arrival, grpc.clone())));
         Ok(Self { hub, address })
     }
 
     /// Where it listens.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// The credentials that a worker on this machine needs in order to join.
+    pub fn local_credentials(&self) -> Option<&Credentials> {
+        self.hub.options.credentials.as_ref().filter(|_| !self.address.ip().is_loopback())
+    }
+
+    /// The slots that have no worker.
+    pub fn missing(&self) -> Vec<WorkerId> {
+        self.hub.lock().roster.missing().collect()
     }
 
     /// Waits until every worker has been up once, from when on clients are served.
@@ -130,36 +147,29 @@ impl Server {
     }
 }
 
-async fn accept(hub: Arc<Hub>, listener: TcpListener) {
-    let (grpc, connections) = mpsc::unbounded_channel();
-    tokio::spawn(grpc::serve(hub.clone(), connections));
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(route(hub.clone(), stream, grpc.clone()))),
-            Err(error) => {
-                tracing::warn!("cannot accept a connection: {error}");
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
+async fn route(hub: Arc<Hub>, arrival: Arrival, grpc: mpsc::UnboundedSender<Accepted>) {
+    let (role, stream) = match arrival {
+        Arrival::Stranger(Stranger { protocol: Protocol::Http, stream, why }) => {
+            return web::serve(hub, stream, Err(why)).await;
         }
-    }
-}
-
-async fn route(hub: Arc<Hub>, stream: TcpStream, grpc: mpsc::UnboundedSender<TcpStream>) {
-    let mut first = [0; 2];
-    let peeked = tokio::time::timeout(GREETING, stream.peek(&mut first)).await;
-    let Ok(Ok(count @ 1..)) = peeked else { return };
-    if web::is_http(&first[..count]) {
-        return web::serve(hub, stream).await;
-    }
-    if first[0] != MAGIC[0] {
-        let _ = stream.set_nodelay(true);
-        let _ = grpc.send(stream);
-        return;
-    }
-    match byway_link::accept(stream).await {
-        Ok((Role::Worker, inbox, outbox)) => links::serve(hub, inbox, outbox).await,
-        Ok((Role::Client, inbox, outbox)) => calls::serve(hub, inbox, outbox).await,
-        Ok((Role::Peer, ..)) => {}
-        Err(error) => tracing::warn!("refused a connection: {error}"),
+        Arrival::Stranger(Stranger { protocol, stream, why }) => {
+            return refusal::refuse(protocol, stream, why).await;
+        }
+        Arrival::Owner(Protocol::Grpc, stream) => (Role::Grpc, stream),
+        Arrival::Owner(Protocol::Http, stream) => (Role::Http, stream),
+        Arrival::Link(knock) => match (knock.role, knock.admit().await) {
+            (role, Ok(stream)) => (role, stream),
+            (_, Err(_)) => return,
+        },
+    };
+    match role {
+        Role::Grpc => drop(grpc.send(Accepted(stream))),
+        Role::Http => web::serve(hub, stream, Ok(())).await,
+        Role::Worker => links::serve(hub, stream).await,
+        Role::Client => {
+            let (inbox, outbox) = stream.into_link();
+            calls::serve(hub, inbox, outbox).await
+        }
+        Role::Peer => {}
     }
 }

@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use byway_link::{
-    Code, Command, Error, Frame, Inbox, Outbox, Query, Question, Registration, Report, Result,
-    Welcome, WorkerId, decode,
+    Address, Code, Command, Error, Frame, GREETING, Outbox, Query, Question, Registration, Report,
+    Result, Stream, Welcome, WorkerId, decode,
 };
-use futures_util::FutureExt;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use tokio::sync::oneshot;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
 use crate::hub::{Hub, State};
+use crate::reach::Reach;
 
 /// A worker is lost after this many heartbeats without a sign of life. Counting beats rather than
 /// time spares the workers when it is the controller that was suspended.
@@ -37,20 +39,34 @@ impl Asker {
 }
 
 /// Serves one worker until it is lost.
-pub async fn serve(hub: Arc<Hub>, mut inbox: Inbox, outbox: Outbox) {
-    let Ok(Ok(frame)) = timeout(crate::GREETING, inbox.next::<Registration>()).await else {
-        return;
-    };
+pub async fn serve(hub: Arc<Hub>, stream: Stream) {
+    let Ok(via) = stream.local_address().map(|address| address.ip()) else { return };
+    if !via.is_loopback() {
+        let _ = stream.discard_on_close();
+    }
+    let (mut inbox, outbox) = stream.into_link();
+    let Ok(Ok(frame)) = timeout(GREETING, inbox.next::<Registration>()).await else { return };
+    let registration = frame.message;
+    let reach = Reach { ip: registration.ip, is_settled: registration.is_advertised, via };
+    await_vacancy(&hub, &registration).await;
     let (reading, mut dismissed) = oneshot::channel();
-    let joined = hub.lock().join(frame.message, outbox.clone(), reading);
+    let Registration { host, pid, .. } = registration.clone();
+    let patience = hub.options.patience();
+    let joined = hub.lock().join(registration, reach, patience, outbox.clone(), reading);
     let (worker, incarnation) = match joined {
         Ok(seat) => seat,
         Err(error) => {
-            tracing::warn!("refused a worker: {error}");
-            return outbox.send(&Err::<Welcome, _>(error));
+            tracing::warn!("refused a worker on {host} (pid {pid}): {error}");
+            outbox.send(&Err::<Welcome, _>(error));
+            // Closing first could discard the reason.
+            return drop(timeout(GREETING, inbox.next::<()>()).await);
         }
     };
     let read = async {
+        let port = inbox.next().await?.message;
+        if let Some(occupant) = hub.lock().roster.occupant(worker, incarnation) {
+            occupant.port = port;
+        }
         loop {
             let mut frame = inbox.next().await?;
             let mut state = hub.lock();
@@ -72,6 +88,15 @@ pub async fn serve(hub: Arc<Hub>, mut inbox: Inbox, outbox: Outbox) {
         let _ = timeout(AUTOPSY, dismissed).await;
     }
     hub.lock().lose(worker, incarnation, &error.message);
+}
+
+/// A worker may be back before its predecessor has been missed, as after a machine's reboot. So
+/// before it is found to be one too many, those in its way must answer or be lost.
+async fn await_vacancy(hub: &Hub, new: &Registration) {
+    let rivals = hub.lock().roster.in_the_way(new);
+    let mut replies: FuturesUnordered<_> =
+        rivals.into_iter().map(|worker| hub.query(worker, Query::Stats)).collect();
+    while let Some(Ok(_)) = replies.next().await {}
 }
 
 fn take(
@@ -131,9 +156,8 @@ fn answer(
         }
         Question::Get(epoch, key) => state.store.get(epoch, key, asker),
         Question::Locate(peer) => {
-            let seat = state.roster.outbox(peer).map(|_| &state.roster.seats[peer.index()]);
-            let address =
-                seat.and_then(|seat| Some(seat.registration.as_ref()?.peer_address.clone()));
+            let address = state.roster.outbox(peer).and(state.roster.address(peer));
+            let address = address.map(|address| Address::from(address).to_string());
             asker.answer(address.map(Bytes::from).ok_or_else(|| state.roster.absence(peer)));
         }
         Question::Claim(session, key) => {

@@ -1,7 +1,8 @@
 //! The cluster's slots, and the worker that is in each.
 
 use std::collections::VecDeque;
-use std::time::SystemTime;
+use std::net::SocketAddr;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use byway_array::DeviceId;
@@ -16,6 +17,7 @@ use tokio::sync::{broadcast, oneshot};
 
 use crate::Event;
 use crate::hub::State;
+use crate::reach::Reach;
 
 /// How many losses status remembers.
 const RECENT_LOSSES: usize = 20;
@@ -35,6 +37,7 @@ pub struct Roster {
 pub struct Seat {
     /// Of the worker that is in it, or was last.
     pub registration: Option<Registration>,
+    pub reach: Option<Reach>,
     pub info: Option<DeviceInfo>,
     pub occupant: Option<Occupant>,
     /// Why the last worker left, until another is up.
@@ -50,6 +53,8 @@ pub struct Occupant {
     pub stats: Stats,
     /// The heartbeats since anything came from it.
     pub silent_beats: u32,
+    /// Where it listens for its peers, once it has been welcomed.
+    pub port: u16,
     outbox: Outbox,
     queries: FxHashMap<u64, oneshot::Sender<Result<Bytes>>>,
     /// Dropping it ends the task that reads the link.
@@ -78,6 +83,26 @@ impl Roster {
     /// The workers that can take work.
     pub fn up(&self) -> impl Iterator<Item = WorkerId> {
         (0..self.seats.len() as u32).map(WorkerId).filter(|&worker| self.outbox(worker).is_some())
+    }
+
+    /// The slots that nobody is in.
+    pub fn missing(&self) -> impl Iterator<Item = WorkerId> {
+        (0..).map(WorkerId).zip(&self.seats).filter(|(_, s)| s.occupant.is_none()).map(|(id, _)| id)
+    }
+
+    /// Where a worker listens for its peers.
+    pub fn address(&self, worker: WorkerId) -> Option<SocketAddr> {
+        let seat = self.seats.get(worker.index())?;
+        let port = seat.occupant.as_ref().map(|occupant| occupant.port).filter(|&port| port > 0)?;
+        Some(SocketAddr::new(seat.reach?.ip, port))
+    }
+
+    /// If no slot is free for this worker, the workers that are up in those that it could have.
+    pub fn in_the_way(&self, new: &Registration) -> Vec<WorkerId> {
+        if self.choose_slot(new).is_ok() {
+            return Vec::new();
+        }
+        self.up().filter(|&worker| self.suits(worker, new)).collect()
     }
 
     /// The link to a worker that is up.
@@ -134,10 +159,24 @@ impl Roster {
         Some(Cluster { platform, platform_version, attributes, devices })
     }
 
+    /// The seats that a newcomer must agree with. Until the topology is fixed, one that has left
+    /// does not count: it may have been the wrong one.
+    fn members(&self) -> impl Iterator<Item = &Seat> {
+        self.seats.iter().filter(|seat| self.is_fixed || seat.occupant.is_some())
+    }
+
+    fn suits(&self, worker: WorkerId, new: &Registration) -> bool {
+        let old = self.seats[worker.index()].registration.as_ref().filter(|_| self.is_fixed);
+        new.slot.is_none_or(|slot| slot == worker)
+            && new.devices > 0
+            && old.is_none_or(|old| old.devices == new.devices)
+    }
+
     fn choose_slot(&self, new: &Registration) -> Result<WorkerId> {
         let refuse = |why: String| Err(Error::new(Code::FailedPrecondition, why));
+        let full = |why: String| Err(Error::new(Code::ResourceExhausted, why));
         let count = self.seats.len();
-        if let Some(other) = self.seats.iter().find_map(|seat| seat.registration.as_ref())
+        if let Some(other) = self.members().find_map(|seat| seat.registration.as_ref())
             && other.engine != new.engine
         {
             return refuse(format!(
@@ -145,20 +184,30 @@ impl Roster {
                 other.engine, new.engine
             ));
         }
-        let free = |index: &usize| self.seats[*index].occupant.is_none();
-        let wanted = |index: &usize| new.slot.is_none_or(|slot| slot.index() == *index);
-        let fits = |index: &usize| {
-            let old = self.seats[*index].registration.as_ref().filter(|_| self.is_fixed);
-            new.devices > 0 && old.is_none_or(|old| old.devices == new.devices)
+        // A newcomer leaves the slots of others, who may be on their way back, for last.
+        let is_elsewhere = |worker: &WorkerId| {
+            let old = self.seats[worker.index()].registration.as_ref();
+            old.is_some_and(|old| old.host != new.host)
         };
-        match ((0..count).filter(wanted).filter(free).find(fits), new.slot) {
-            (Some(index), _) => Ok(WorkerId(index as u32)),
-            _ if (0..count).filter(wanted).any(|index| free(&index)) => {
-                refuse(format!("no free slot is for a worker with {} devices", new.devices))
+        let free = self.missing().filter(|&worker| self.suits(worker, new));
+        let best =
+            free.min_by_key(|worker| (Some(*worker) != new.former_slot, is_elsewhere(worker)));
+        let is_wanted = |worker| new.slot.is_none_or(|slot| slot == worker);
+        match (best, new.slot) {
+            (Some(worker), _) => Ok(worker),
+            (_, Some(slot)) if slot.index() >= count => {
+                refuse(format!("slot {slot} is not one of the cluster's, 0 to {}", count - 1))
             }
-            (None, Some(slot)) => refuse(format!("slot {slot} is not a free one of the {count}")),
-            (None, None) => refuse(format!("the cluster already has all its {count} workers")),
+            _ if self.missing().any(is_wanted) => {
+                full(format!("no free slot is for a worker with {} devices", new.devices))
+            }
+            (_, Some(slot)) => full(format!("slot {slot} is not a free one of the {count}")),
+            (_, None) => full(format!("the cluster already has all its {count} workers")),
         }
+    }
+
+    fn reaches(&self) -> Vec<Reach> {
+        self.seats.iter().filter_map(|seat| seat.occupant.as_ref().and(seat.reach)).collect()
     }
 }
 
@@ -175,22 +224,27 @@ impl State {
     pub fn join(
         &mut self,
         registration: Registration,
+        reach: Reach,
+        patience: Duration,
         outbox: Outbox,
         reading: oneshot::Sender<()>,
     ) -> Result<(WorkerId, u64)> {
         let roster = &mut self.roster;
         let worker = roster.choose_slot(&registration)?;
+        roster.reaches().iter().try_for_each(|other| reach.check(other))?;
+        let _ = roster.events.send(Event::Joined(worker, registration.host.clone()));
         let seat = &mut roster.seats[worker.index()];
         let (stats, queries) = (Stats::default(), FxHashMap::default());
         seat.occupant = Some(Occupant {
             is_up: false,
             stats,
             silent_beats: 0,
+            port: 0,
             outbox,
             queries,
             _reading: reading,
         });
-        seat.registration = Some(registration);
+        (seat.registration, seat.reach) = (Some(registration), Some(reach));
         seat.incarnation += 1;
         let incarnation = seat.incarnation;
         let mut welcomed = worker.index()..worker.index() + 1;
@@ -203,10 +257,15 @@ impl State {
             (roster.is_fixed, welcomed) = (true, 0..roster.seats.len());
         }
         let (topology, epoch) = (self.controller.topology(), self.controller.epoch());
+        // Those that are lost for the moment count too: they will be back where they were.
+        let reaches: Vec<_> = roster.seats.iter().filter_map(|seat| seat.reach).collect();
         for index in welcomed {
-            let welcome =
-                Welcome { worker: WorkerId(index as u32), topology: topology.clone(), epoch };
-            let occupant = roster.seats[index].occupant.as_ref().expect("it has just joined");
+            let seat = &mut roster.seats[index];
+            let reach = seat.reach.as_mut().expect("it has just joined");
+            reach.settle(&reaches);
+            let (worker, topology) = (WorkerId(index as u32), topology.clone());
+            let welcome = Welcome { worker, topology, epoch, ip: reach.ip, patience };
+            let occupant = seat.occupant.as_ref().expect("it has just joined");
             occupant.outbox.send(&Ok::<_, Error>(welcome));
         }
         Ok((worker, incarnation))

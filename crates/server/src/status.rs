@@ -79,6 +79,7 @@ fn worker(state: &State, id: WorkerId, activity: Option<&Activity>) -> Value {
         "id": id.0,
         "pid": seat.registration.as_ref().map(|registration| registration.pid),
         "host": seat.registration.as_ref().map(|registration| &registration.host),
+        "address": state.roster.address(id).map(|address| address.to_string()),
         "slice": state.roster.slice(id),
         "state": match (&seat.occupant, &seat.loss) {
             (Some(occupant), _) if occupant.is_up => "up",

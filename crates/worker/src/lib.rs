@@ -10,6 +10,7 @@ mod epochs;
 mod feature;
 mod hash;
 mod host_io;
+mod join;
 mod launch;
 mod meter;
 mod node;
@@ -25,15 +26,12 @@ mod transfer;
 mod uplink;
 
 use std::convert::Infallible;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use byway_link::{
-    Address, Code, Command, Error, Inbox, Outbox, Registration, Report, Result, Role, Welcome,
-    WorkerId,
-};
-use tokio::net::{TcpListener, UdpSocket, lookup_host};
+use byway_link::{Address, Command, Credentials, Error, Gate, Inbox, Report, Result, WorkerId};
+use tokio::time::sleep;
 
 use crate::node::Node;
 
@@ -46,57 +44,73 @@ pub use store::Store;
 pub use table::Input;
 pub use uplink::Uplink;
 
-const RETRY: Duration = Duration::from_millis(500);
+/// How long the controller gets to hear why an engine did not start.
+const LAST_WORD: Duration = Duration::from_secs(5);
 
 /// How to run a worker.
 #[derive(Debug, Clone)]
 pub struct Options {
     /// The controller to join.
     pub controller: Address,
+    /// What it proves itself with, and checks the controller and its peers by.
+    pub credentials: Option<Credentials>,
+    /// The name, address or interface at which its peers reach it, if not the one from which it
+    /// reaches the controller.
+    pub advertise: Option<String>,
     /// The slot to take, or `None` for any free one.
     pub slot: Option<WorkerId>,
+    /// The slot that it had before it lost its controller.
+    pub former_slot: Option<WorkerId>,
     /// The most bytes of arrays that it may hold.
     pub memory: u64,
     /// How long to keep trying while nothing listens at the controller's address.
     pub patience: Duration,
 }
 
-/// Joins the cluster and serves it. Returns why that ended; threads may still be in the engine.
-pub async fn run(options: Options, platform: Arc<dyn Platform>, features: Features) -> Error {
+/// Why a worker has stopped serving.
+#[derive(Debug)]
+pub enum End {
+    /// It could not join, or could not start.
+    Failed(Error),
+    /// It had this slot and has lost its controller. A new process could join again.
+    Orphaned(WorkerId, Error),
+}
+
+/// Joins the cluster and serves it. When that ends, threads may still be in the engine.
+pub async fn run(options: Options, platform: Arc<dyn Platform>, features: Features) -> End {
     let serve = async {
-        let (mut inbox, outbox) = connect(&options).await?;
-        let ip = own_ip(&options.controller).await?;
-        let peers = TcpListener::bind((ip, 0)).await?;
-        outbox.send(&Registration {
-            slot: options.slot,
-            devices: platform.device_count(),
-            host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
-            pid: std::process::id(),
-            peer_address: Address::from(peers.local_addr()?).to_string(),
-            engine: platform.name(),
-        });
-        let welcome = inbox.next::<Result<Welcome>>().await.map_err(lost_controller)?.message?;
-        let uplink = Uplink::new(welcome.worker, outbox.clone());
-        let node = OnceLock::new();
+        let (inbox, outbox, welcome) = join::join(&options, &*platform).await?;
+        let (worker, credentials) = (welcome.worker, options.credentials);
+        let own = SocketAddr::new(welcome.ip, 0).into();
+        let gate = Gate::open(&own, credentials.clone(), welcome.patience).await?;
+        outbox.send(&gate.address().port());
+        let uplink = Uplink::new(worker, outbox.clone());
+        let (node, failure) = (OnceLock::new(), OnceLock::new());
         // The engine asks the controller while it starts, so answers must be read from the first.
         let start = async {
             let started =
-                Node::start(welcome, ip, options.memory, uplink.clone(), platform, features);
-            let ready = started.await.map(|(started, info)| {
-                tokio::spawn(started.peers.clone().serve(peers));
+                Node::start(welcome, options.memory, uplink.clone(), platform, features).await;
+            let ready = started.map(|(started, info)| {
+                started.peers.start(gate, credentials);
                 let _ = node.set(started);
                 info
             });
-            outbox.send(&Report::Ready(ready));
-            std::future::pending().await
+            outbox.send(&Report::Ready(ready.clone()));
+            let Err(error) = ready else { return std::future::pending().await };
+            let error = failure.get_or_init(|| error.context("the engine did not start")).clone();
+            sleep(LAST_WORD).await;
+            error
         };
-        tokio::select! {
-            ended = read_commands(inbox, &uplink, &node) => ended.map_err(lost_controller),
-            never = start => never,
+        let error = tokio::select! {
+            Err(error) = read_commands(inbox, &uplink, &node) => error,
+            error = start => error,
+        };
+        match failure.into_inner() {
+            Some(failure) => Err(failure),
+            None => Ok(End::Orphaned(worker, error.context("lost the controller"))),
         }
     };
-    let Err(error): Result<Infallible> = serve.await;
-    error
+    serve.await.unwrap_or_else(End::Failed)
 }
 
 async fn read_commands(
@@ -121,33 +135,4 @@ async fn read_commands(
             tokio::task::yield_now().await;
         }
     }
-}
-
-async fn connect(options: &Options) -> Result<(Inbox, Outbox)> {
-    let deadline = tokio::time::Instant::now() + options.patience;
-    loop {
-        match byway_link::connect(&options.controller, Role::Worker).await {
-            Err(error)
-                if error.code == Code::Unavailable && tokio::time::Instant::now() < deadline =>
-            {
-                tracing::info!("{error}; trying again");
-                tokio::time::sleep(RETRY).await;
-            }
-            outcome => return outcome,
-        }
-    }
-}
-
-/// The address from which this machine reaches the controller. Connecting a UDP socket sends nothing.
-async fn own_ip(controller: &Address) -> Result<IpAddr> {
-    let targets = lookup_host((controller.host.as_str(), controller.port)).await?;
-    let target = targets.min_by_key(SocketAddr::is_ipv6);
-    let target = target.ok_or_else(|| Error::invalid(format!("{controller} has no IP address")))?;
-    let socket = UdpSocket::bind(if target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).await?;
-    socket.connect(target).await?;
-    Ok(socket.local_addr()?.ip())
-}
-
-fn lost_controller(error: Error) -> Error {
-    error.context("lost the controller")
 }

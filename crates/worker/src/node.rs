@@ -1,6 +1,5 @@
 //! A worker that has joined: takes each command to the part that carries it out.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -29,8 +28,7 @@ pub struct Node {
 
 impl Node {
     pub async fn start(
-        Welcome { worker, topology, epoch }: Welcome,
-        ip: IpAddr,
+        Welcome { worker, topology, epoch, ip, .. }: Welcome,
         memory: u64,
         uplink: Uplink,
         platform: Arc<dyn Platform>,

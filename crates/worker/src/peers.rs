@@ -4,15 +4,16 @@
 //! when it is. So neither side ever holds bytes that no task wants.
 
 use std::collections::hash_map::Entry;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use byway_link::{
-    Error, INLINE_BYTES, Inbox, OpId, Outbox, PeerMessage, Question, Result, Role, WorkerId,
+    Arrival, Credentials, Error, Gate, INLINE_BYTES, Inbox, OpId, Outbox, PeerMessage, Question,
+    Result, Role, WorkerId,
 };
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use tokio::net::TcpListener;
 use tokio::sync::{OnceCell, oneshot};
 
 use crate::Uplink;
@@ -22,6 +23,7 @@ type Awaited = FxHashMap<Tag, oneshot::Sender<Bytes>>;
 
 pub struct Peers {
     uplink: Uplink,
+    credentials: OnceLock<Credentials>,
     meetings: Mutex<FxHashMap<Tag, Meeting>>,
     links: Mutex<FxHashMap<WorkerId, Arc<OnceCell<Link>>>>,
 }
@@ -52,21 +54,34 @@ impl<F: FnMut()> Drop for Finally<F> {
 
 impl Peers {
     pub fn new(uplink: Uplink) -> Self {
-        Self { uplink, meetings: Mutex::default(), links: Mutex::default() }
+        Self {
+            uplink,
+            credentials: OnceLock::new(),
+            meetings: Mutex::default(),
+            links: Mutex::default(),
+        }
     }
 
-    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
-        for number in 0.. {
-            let Ok((stream, _)) = listener.accept().await else {
-                tokio::time::sleep(std::time::Duration::from_millis(100)).await;
-                continue;
-            };
-            let peers = self.clone();
-            tokio::spawn(async move {
-                if let Ok((Role::Peer, inbox, outbox)) = byway_link::accept(stream).await {
-                    peers.take_requests(number, inbox, outbox).await;
-                }
-            });
+    /// Serves the other workers from now on, and shows them these credentials.
+    pub fn start(self: &Arc<Self>, gate: Gate, credentials: Option<Credentials>) {
+        if let Some(credentials) = credentials {
+            let _ = self.credentials.set(credentials);
+        }
+        let (peers, count) = (self.clone(), AtomicU64::new(0));
+        tokio::spawn(
+            gate.serve(move |arrival| peers.clone().greet(count.fetch_add(1, Relaxed), arrival)),
+        );
+    }
+
+    async fn greet(self: Arc<Self>, number: u64, arrival: Arrival) {
+        let Arrival::Link(knock) = arrival else { return };
+        if knock.role != Role::Peer {
+            let why = format!("that is worker {}, not the controller", self.uplink.worker());
+            return knock.refuse(&Error::invalid(why)).await;
+        }
+        if let Ok(stream) = knock.admit().await {
+            let (inbox, outbox) = stream.into_link();
+            self.take_requests(number, inbox, outbox).await;
         }
     }
 
@@ -129,7 +144,8 @@ impl Peers {
     async fn connect(&self, worker: WorkerId) -> Result<Link> {
         let address = self.uplink.ask(Question::Locate(worker)).await?;
         let address = String::from_utf8_lossy(&address).parse()?;
-        let (mut inbox, outbox) = byway_link::connect(&address, Role::Peer).await?;
+        let (mut inbox, outbox) =
+            byway_link::connect(&address, Role::Peer, self.credentials.get()).await?;
         let awaited = Arc::new(Mutex::new(Some(Awaited::default())));
         let waiting = awaited.clone();
         let reader = tokio::spawn(async move {

@@ -1,20 +1,22 @@
 //! HTTP on the controller's port: the status page, metrics and health. Nothing here changes state.
 
+mod access;
 mod metrics;
 
 use std::convert::Infallible;
-use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use byway_link::{Address, check_owner};
+use byway_link::{Code, Error, Result, Stream};
+use futures_util::FutureExt;
 use http_body_util::Full;
 use hyper::body::Incoming;
+use hyper::header::HeaderValue;
 use hyper::server::conn::http1;
 use hyper::{Method, Request, Response, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::net::TcpStream;
 
+use self::access::Visitor;
 use crate::hub::Hub;
 use crate::status;
 
@@ -24,46 +26,58 @@ const TEXT: &str = "text/plain; charset=utf-8";
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
                       img-src data:; frame-ancestors 'none'";
 
-/// Whether a connection that starts with these bytes speaks HTTP/1. gRPC's starts with `PRI`.
-pub fn is_http(first: &[u8]) -> bool {
-    first.first().is_some_and(u8::is_ascii_uppercase) && !b"PRI".starts_with(first)
+type Page = Response<Full<Bytes>>;
+
+/// Serves one connection. `standing` says why it has not been admitted, if so.
+pub async fn serve(hub: Arc<Hub>, stream: Stream, standing: Result<()>) {
+    let Some(visitor) = Visitor::new(&stream, standing) else { return };
+    // A stranger's connection will soon be dropped, which must not hit a later request.
+    answer(stream, visitor.is_admitted(), |request| respond(&hub, &visitor, request)).await
 }
 
-/// Serves one connection.
-pub async fn serve(hub: Arc<Hub>, stream: TcpStream) {
-    let (Ok(peer), Ok(local)) = (stream.peer_addr(), stream.local_addr()) else { return };
-    let service = hyper::service::service_fn(|request| {
-        let hub = hub.clone();
-        async move { Ok::<_, Infallible>(respond(&hub, peer, local, request).await) }
-    });
+/// Answers a connection's requests, or only its first.
+pub async fn answer<F: Future<Output = Page>>(
+    stream: Stream,
+    keep_alive: bool,
+    respond: impl Fn(Request<Incoming>) -> F,
+) {
+    let service = hyper::service::service_fn(|request| respond(request).map(Ok::<_, Infallible>));
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(crate::GREETING).half_close(true);
+    http.timer(TokioTimer::new()).header_read_timeout(byway_link::GREETING).half_close(true);
+    http.keep_alive(keep_alive).max_buf_size(64 << 10);
     if let Err(error) = http.serve_connection(TokioIo::new(stream), service).await {
         tracing::debug!("an HTTP connection broke off: {error}");
     }
 }
 
-async fn respond(
-    hub: &Hub,
-    peer: SocketAddr,
-    local: SocketAddr,
-    request: Request<Incoming>,
-) -> Response<Full<Bytes>> {
-    let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok());
-    let (status, kind, body) = if !host.is_some_and(|h| is_own(h, local.ip(), &hub.options.listen))
-    {
-        let text = "the Host header does not name this controller: use its address or localhost\n";
-        (StatusCode::FORBIDDEN, TEXT, text.into())
-    } else if !matches!(*request.method(), Method::GET | Method::HEAD) {
-        (StatusCode::METHOD_NOT_ALLOWED, TEXT, "only GET and HEAD are served\n".into())
-    } else if request.uri().path() == "/status.json"
-        && let Err(error) = check_owner(peer, local).await
-    {
-        // Only this holds users' text. Scrapers and probes of the rest run as other users.
-        (StatusCode::FORBIDDEN, TEXT, format!("{error}\n").into())
-    } else {
-        resource(hub, request.uri().path()).await
+/// The page that says why a request gets no other.
+pub fn refusal(why: &Error, is_encrypted: bool) -> Page {
+    let status = match why.code {
+        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+        Code::PermissionDenied => StatusCode::FORBIDDEN,
+        _ => StatusCode::BAD_GATEWAY,
     };
+    let mut page = page((status, TEXT, format!("{why}\n").into()));
+    if status == StatusCode::UNAUTHORIZED {
+        // A browser must not ask for a password that it would send in the clear.
+        let scheme = if is_encrypted { r#"Basic realm="byway""# } else { "Bearer" };
+        page.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static(scheme));
+    }
+    page
+}
+
+async fn respond(hub: &Hub, visitor: &Visitor, request: Request<Incoming>) -> Page {
+    let path = request.uri().path();
+    if let Err(why) = visitor.check(&hub.options, path, request.headers()) {
+        return refusal(&why, visitor.is_encrypted);
+    }
+    page(match *request.method() {
+        Method::GET | Method::HEAD => resource(hub, path).await,
+        _ => (StatusCode::METHOD_NOT_ALLOWED, TEXT, "only GET and HEAD are served\n".into()),
+    })
+}
+
+fn page((status, kind, body): (StatusCode, &'static str, Bytes)) -> Page {
     let response = Response::builder()
         .status(status)
         .header(header::CONTENT_TYPE, kind)
@@ -96,16 +110,4 @@ async fn resource(hub: &Hub, path: &str) -> (StatusCode, &'static str, Bytes) {
         }
     };
     (StatusCode::OK, kind, body)
-}
-
-/// A web site can point a name of its own at this address, and then read it from a visitor's
-/// browser. Any port is taken, since a tunnel changes that.
-fn is_own(host: &str, local: IpAddr, listen: &Address) -> bool {
-    let Ok(Address { host, .. }) = host.parse() else { return false };
-    match host.parse::<IpAddr>() {
-        Ok(ip) => ip.is_loopback() || ip == local.to_canonical(),
-        Err(_) => ["localhost", &listen.host]
-            .iter()
-            .any(|own| host.trim_end_matches('.').eq_ignore_ascii_case(own)),
-    }
 }

@@ -1,0 +1,103 @@
+//! Getting a slot in a cluster.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use byway_link::{Address, Code, Error, Inbox, Outbox, Registration, Result, Role, Welcome, dial};
+use tokio::net::UdpSocket;
+use tokio::time::{Instant, sleep};
+
+use crate::{Options, Platform};
+
+const RETRY: Duration = Duration::from_millis(500);
+
+/// Waits for the controller, and then for the cluster's other workers.
+pub async fn join(options: &Options, platform: &dyn Platform) -> Result<(Inbox, Outbox, Welcome)> {
+    let advertised = match &options.advertise {
+        Some(host) => own_addresses(host).await?,
+        None => Vec::new(),
+    };
+    if let Some(ip) = advertised.iter().find(|ip| !ip.is_loopback())
+        && options.credentials.is_none()
+    {
+        let why = format!("cannot advertise {ip}: an address beyond loopback takes credentials");
+        return Err(Error::new(Code::PermissionDenied, why));
+    }
+    let (mut deadline, mut has_said) = (Instant::now() + options.patience, false);
+    loop {
+        let error = match register(options, platform, &advertised).await {
+            Ok((mut inbox, outbox)) => match inbox.next::<Result<Welcome>>().await {
+                Ok(frame) => match frame.message {
+                    Ok(welcome) => return Ok((inbox, outbox, welcome)),
+                    Err(error) => error.context(format_args!("cannot join {}", options.controller)),
+                },
+                Err(error) => {
+                    (deadline, has_said) = (Instant::now() + options.patience, false);
+                    error.context("lost the controller")
+                }
+            },
+            Err(error) => error,
+        };
+        // Its former self may not have been missed yet.
+        let is_early = error.code == Code::ResourceExhausted && options.former_slot.is_some();
+        if !(error.code == Code::Unavailable || is_early) || Instant::now() >= deadline {
+            return Err(error);
+        }
+        if !std::mem::replace(&mut has_said, true) {
+            tracing::warn!("{error}; trying again for {} s", options.patience.as_secs_f32());
+        }
+        sleep(RETRY).await;
+    }
+}
+
+async fn register(
+    options: &Options,
+    platform: &dyn Platform,
+    advertised: &[IpAddr],
+) -> Result<(Inbox, Outbox)> {
+    let stream = dial(&options.controller, Role::Worker, options.credentials.as_ref()).await?;
+    let routed = stream.local_address()?.ip();
+    let rank = |ip: &&IpAddr| (ip.is_loopback(), ip.is_ipv4() != routed.is_ipv4());
+    let chosen = advertised.iter().min_by_key(rank);
+    let (inbox, outbox) = stream.into_link();
+    outbox.send(&Registration {
+        slot: options.slot,
+        former_slot: options.former_slot,
+        devices: platform.device_count(),
+        host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
+        pid: std::process::id(),
+        ip: *chosen.unwrap_or(&routed),
+        // Without credentials it must stay on loopback.
+        is_advertised: chosen.is_some() || options.credentials.is_none(),
+        engine: platform.name(),
+    });
+    Ok((inbox, outbox))
+}
+
+/// This machine's addresses that an interface, a name or an IP address stands for. Gloo tells its
+/// peers the address that it has bound, so one that is only forwarded here is of no use.
+async fn own_addresses(host: &str) -> Result<Vec<IpAddr>> {
+    let find = async {
+        let interface = nix::ifaddrs::getifaddrs().into_iter().flatten();
+        let interface = interface.filter(|entry| entry.interface_name == host);
+        let mut named: Vec<IpAddr> = interface
+            .filter_map(|entry| {
+                let address = entry.address?;
+                let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
+                v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+            })
+            .collect();
+        if named.is_empty() {
+            named.extend(host.parse::<Address>()?.resolve().await?.iter().map(|found| found.ip()));
+        }
+        let mut own = Vec::new();
+        for ip in named {
+            if !ip.is_unspecified() && UdpSocket::bind((ip, 0)).await.is_ok() {
+                own.push(ip);
+            }
+        }
+        let foreign = Error::invalid("it is no address or interface of this machine");
+        if own.is_empty() { Err(foreign) } else { Ok(own) }
+    };
+    find.await.map_err(|error| error.context(format_args!("cannot advertise {host}")))
+}
