@@ -5,7 +5,8 @@ This is ordinary single-process JAX. It runs on whatever `jax.devices()` returns
     byway run --workers 2 --devices-per-worker 2 -- python examples/train_lm.py
     XLA_FLAGS=--xla_force_host_platform_device_count=4 python examples/train_lm.py
 
-With `--checkpoint DIR` it saves as it goes, and a later run resumes there, on any devices.
+With `--checkpoint DIR` it saves as it goes, and a later run resumes there, on any devices. Under
+byway it also saves when a scheduler preempts it.
 """
 
 # Parts of JAX's interface have no annotations.
@@ -14,6 +15,7 @@ import argparse
 import codecs
 import json
 import math
+import signal
 import sys
 import zlib
 from collections import deque
@@ -230,6 +232,18 @@ class Checkpoints:
     def save(self, step: int, state: State) -> None:
         self._manager.save(step, args=self._args.StandardSave(state), custom_metadata=self._run)
 
+    def until_preempted(self, batches: Iterator[Tokens], done: int) -> Iterator[Tokens]:
+        for step, batch in enumerate(batches, done + 1):
+            yield batch
+            if self._manager.reached_preemption(step):
+                return
+
+    def exit_if_preempted(self, step: int) -> None:
+        if self._manager.reached_preemption(step):
+            self.close()
+            print(f"preempted, and saved after step {step}", flush=True)
+            sys.exit(128 + signal.SIGTERM)
+
     def close(self) -> None:
         self._manager.close()
 
@@ -357,11 +371,15 @@ def main() -> None:
             bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
             bar.update()
 
+        first = done
         while done < args.steps:
-            count = min(args.save_every, args.steps - done)
-            state, done = trainer.train(state, islice(batches, count), log), done + count
+            some: Iterator[Tokens] = islice(batches, min(args.save_every, args.steps - done))
+            if checkpoints:
+                some = checkpoints.until_preempted(some, done)
+            state, done = trainer.train(state, some, log), first + len(losses)
             if checkpoints:
                 checkpoints.save(done, state)
+                checkpoints.exit_if_preempted(done)
     if checkpoints:
         checkpoints.close()
     write_json(args.losses, losses)

@@ -24,8 +24,10 @@ def install() -> None:
 def _mend() -> None:
     try:
         from byway._checkpoints import handler
+        from byway._mends import preemption
 
         handler.install()
+        preemption.mend_orbax()
     except (AttributeError, ImportError) as error:
         logging.getLogger("byway").warning(
             "checkpoints will pass through the client, as this Orbax does not fit: %s", error
