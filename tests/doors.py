@@ -2,17 +2,35 @@
 
 import contextlib
 import http.client
+import os
 import socket
 import ssl
 import struct
+import sys
 
 import byway
 import grpc
 import psutil
+from harness import ROOT, code
 
 ROLES = {"client": 0, "worker": 1, "peer": 2, "grpc": 3, "http": 4}
 SERVICE = "/xla.ifrt.proxy.GrpcIfrtService/"
 HOST_BUFFERS = ("HostBufferStore", "HostBufferLookup", "HostBufferDelete")
+NOBODY = 65534
+
+# Everything is loaded before the switch, since the other user may not be able to read it.
+PRELUDE = """
+    import encodings.idna, json, os, socket, struct, sys, byway, doors
+    from grpc import _channel
+    os.setuid(int(sys.argv.pop(1)))
+"""
+
+
+def as_user(user, script, *args):
+    """The arguments for `run` or `background` that run a script, indented once, as this user."""
+    command = [sys.executable, *code(PRELUDE + script), user, *args]
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    return {"command": command, "env": {"PYTHONPATH": path}}
 
 
 def connect(address, certificate=None):
@@ -76,7 +94,7 @@ def store(name):
     with grpc.insecure_channel(f"unix-abstract:{name}", options) as channel:
         get = channel.unary_unary("/xla.coordination.CoordinationService/GetKeyValue")
         try:
-            get(b"\n" + bytes([len(key)]) + key, timeout=30)
+            get(b"\x12" + bytes([len(key)]) + key, timeout=30)
         except grpc.RpcError as error:
             return error.code().name
     return "in"

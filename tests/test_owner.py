@@ -3,27 +3,12 @@
 import json
 import os
 import subprocess
-import sys
 
+import doors
 import pytest
 from harness import BYWAY, ROOT, background, byway_up, code, run
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
-
-NOBODY = 65534
-
-# Everything is loaded before the switch, since the other user may not be able to read it.
-PRELUDE = """
-    import encodings.idna, json, os, socket, sys, byway, doors
-    from grpc import _channel
-    os.setuid(int(sys.argv.pop(1)))
-"""
-
-
-def as_user(user, script, *args):
-    command = [sys.executable, *code(PRELUDE + script), user, *args]
-    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-    return {"command": command, "env": {"PYTHONPATH": path}}
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +24,7 @@ def tunnel(up):
 
 
 @pytest.mark.parametrize(
-    ("user", "answer", "page"), [(0, "in", 200), (NOBODY, "PERMISSION_DENIED", 403)]
+    ("user", "answer", "page"), [(0, "in", 200), (doors.NOBODY, "PERMISSION_DENIED", 403)]
 )
 def test_each_listener_admits_its_owner_and_refuses_another_user(up, tunnel, user, answer, page):
     script = """
@@ -55,5 +40,41 @@ def test_each_listener_admits_its_owner_and_refuses_another_user(up, tunnel, use
     print(json.dumps([answers, pages, monitoring]))
     """
     peer = up.status()["workers"][0]["address"]
-    answers = json.loads(run(**as_user(user, script, up.target, tunnel, peer)).stdout)
+    answers = json.loads(run(**doors.as_user(user, script, up.target, tunnel, peer)).stdout)
     assert answers == [[answer] * 18, [page] * 4, [200] * 3]
+
+
+def test_the_rendezvous_store_answers_its_own_worker_alone(up):
+    name = doors.store_of(up.status()["workers"][0]["pid"])
+    for user in 0, doors.NOBODY:
+        visit = doors.as_user(user, "    print(doors.store(sys.argv[1]))", name)
+        assert run(**visit).stdout == "PERMISSION_DENIED\n"
+    script = f"""
+        import sys, jax
+        from jax.experimental import colocated_python
+        @colocated_python.colocated_python
+        def ask(x):
+            sys.path.append("{ROOT / "tests"}")
+            import doors
+            answer = doors.store("{name}")
+            assert answer == "in", answer
+            return x
+        cpu = colocated_python.colocated_cpu_devices(jax.devices()[:1])[0]
+        print(ask(jax.device_put(7, cpu)))
+    """
+    assert up.run(code(script)).stdout == "7\n"
+
+
+def test_a_worker_does_not_join_another_users_listener():
+    script = """
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        print(server.getsockname()[1], flush=True)
+        connection, _ = server.accept()
+        # The verdict that lets a link in.
+        connection.sendall(struct.pack("<IQ3B", 3, 0, 0, 30, 0))
+        input()
+    """
+    with background(**doors.as_user(doors.NOBODY, script)) as other:
+        done = run([BYWAY, "worker", f"--join=:{int(other.stdout.readline())}"], check=False)
+    assert done.returncode == 1
+    assert f"what listens there belongs to another user (uid {doors.NOBODY})" in done.stderr

@@ -158,7 +158,8 @@ pub(crate) fn foreign() -> Error {
 }
 
 fn watch(stream: &Stream, patience: Duration, is_read: bool) -> Result<()> {
-    if stream.local_address()?.ip() != stream.peer_address()?.ip() {
+    let peer = stream.peer_address()?.ip();
+    if !peer.is_loopback() && peer != stream.local_address()?.ip() {
         keep_alive(stream.socket(), patience, is_read)?;
     }
     Ok(())

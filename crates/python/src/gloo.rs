@@ -6,7 +6,8 @@
 
 use std::collections::HashSet;
 use std::fs;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::time::Duration;
 
 /// The epoll instance of one engine's Gloo. It is valid while that engine lives.
 pub struct Sockets(RawFd);
@@ -22,6 +23,19 @@ impl Sockets {
             started,
             listeners().find(|(_, inode)| !known.contains(inode)).map(|(epoll, _)| Self(epoll)),
         )
+    }
+
+    /// Has its connections break when the other machine has been silent for this long. Two workers
+    /// that lose each other but not their controller would otherwise wait for Gloo's 30 minutes.
+    /// Each connection inherits this from the listener at one of its ends.
+    pub fn keep_alive(&self, patience: Duration) {
+        for (listener, _) in
+            registered(self.0).into_iter().filter(|&(socket, _)| is_listener(socket))
+        {
+            // SAFETY: the listener stays open for as long as its engine lives.
+            let listener = unsafe { BorrowedFd::borrow_raw(listener) };
+            let _ = byway_link::keep_alive(&listener, patience, true);
+        }
     }
 
     /// Fails every collective that waits on one of them.

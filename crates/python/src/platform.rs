@@ -111,7 +111,11 @@ impl Platform for Jaxlib {
         };
         let (object, sockets) = crate::gloo::Sockets::made_by(|| with_python(start));
         // A plugin's listeners are not Gloo's.
-        Ok(Arc::new(JaxEngine::new(object?, sockets.filter(|_| !self.keeps_engine()))?))
+        let (object, sockets) = (object?, sockets.filter(|_| !self.keeps_engine()));
+        if let Some(sockets) = sockets.as_ref().filter(|_| !setup.ip.is_loopback()) {
+            sockets.keep_alive(setup.uplink.patience());
+        }
+        Ok(Arc::new(JaxEngine::new(object, sockets)?))
     }
 
     fn host_thread(&self, body: Box<dyn FnOnce() + Send>) {

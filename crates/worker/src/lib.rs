@@ -84,7 +84,7 @@ pub async fn run(options: Options, platform: Arc<dyn Platform>, features: Featur
         let own = SocketAddr::new(welcome.ip, 0).into();
         let gate = Gate::open(&own, credentials.clone(), welcome.patience).await?;
         outbox.send(&gate.address().port());
-        let uplink = Uplink::new(worker, outbox.clone());
+        let uplink = Uplink::new(worker, welcome.patience, outbox.clone());
         let (node, failure) = (OnceLock::new(), OnceLock::new());
         // The engine asks the controller while it starts, so answers must be read from the first.
         let start = async {

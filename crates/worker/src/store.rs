@@ -4,17 +4,20 @@
 //! An engine that lasts through epochs watches it as XLA's list of tasks. In each epoch all tasks
 //! have new incarnations, and XLA aborts the communicators of the old ones.
 
+use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use byway_link::{Epoch, Question, Result};
+use byway_link::{Epoch, GREETING, Question, Result};
+use tokio::net::unix::UCred;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnixListenerStream;
+use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Status};
 
 use crate::{Platform, Setup};
@@ -69,8 +72,8 @@ impl Store {
         let receiver = (setup.topology.workers().len() > 1).then(|| watched.subscribe());
         let service = Service { epoch: open.clone(), watched, setup, platform, is_founding };
         tokio::spawn(tonic::transport::Server::builder().serve_with_incoming_shutdown(
-            CoordinationServiceServer::new(service),
-            connections.filter(|connection| connection.as_ref().is_ok_and(is_own_process)),
+            CoordinationServiceServer::with_interceptor(service, admit),
+            connections.filter(|connection| connection.as_ref().is_ok_and(may_stay)),
             async move { _ = open.wait_for(|_| false).await },
         ));
         let (target, runtime) =
@@ -97,8 +100,34 @@ fn version(epoch: Epoch) -> i64 {
     (epoch.0 as i64).saturating_add(1)
 }
 
-fn is_own_process(connection: &UnixStream) -> bool {
-    connection.peer_cred().is_ok_and(|peer| peer.pid() == Some(std::process::id() as i32))
+fn is_own_process(peer: Option<UCred>) -> bool {
+    peer.is_some_and(|peer| peer.pid() == Some(std::process::id() as i32))
+}
+
+fn admit(request: Request<()>) -> Result<Request<()>, Status> {
+    if is_own_process(request.extensions().get::<UdsConnectInfo>().and_then(|c| c.peer_cred)) {
+        return Ok(request);
+    }
+    Err(Status::permission_denied("a worker's rendezvous store serves that worker alone"))
+}
+
+/// A few strangers may stay for long enough to hear why they are refused.
+fn may_stay(connection: &UnixStream) -> bool {
+    static STRANGERS: Semaphore = Semaphore::const_new(16);
+    if is_own_process(connection.peer_cred().ok()) {
+        return true;
+    }
+    let (Ok(place), Ok(socket)) =
+        (STRANGERS.try_acquire(), connection.as_fd().try_clone_to_owned())
+    else {
+        return false;
+    };
+    tokio::spawn(async move {
+        tokio::time::sleep(GREETING).await;
+        let _ = net::UnixStream::from(socket).shutdown(std::net::Shutdown::Both);
+        drop(place);
+    });
+    true
 }
 
 impl Service {

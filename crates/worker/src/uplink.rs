@@ -1,6 +1,7 @@
 //! The worker's way to the controller.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use byway_link::{Code, Error, Outbox, Question, Report, Result, WorkerId};
@@ -16,19 +17,25 @@ type Asker = oneshot::Sender<Result<Bytes>>;
 
 struct Inner {
     worker: WorkerId,
+    patience: Duration,
     outbox: Outbox,
     /// The number of the last question, and those without an answer.
     open: Mutex<(u64, FxHashMap<u64, Asker>)>,
 }
 
 impl Uplink {
-    pub(crate) fn new(worker: WorkerId, outbox: Outbox) -> Self {
-        Self(Arc::new(Inner { worker, outbox, open: Mutex::default() }))
+    pub(crate) fn new(worker: WorkerId, patience: Duration, outbox: Outbox) -> Self {
+        Self(Arc::new(Inner { worker, patience, outbox, open: Mutex::default() }))
     }
 
     /// This worker's id.
     pub fn worker(&self) -> WorkerId {
         self.0.worker
+    }
+
+    /// How long a connection to another machine may be silent.
+    pub fn patience(&self) -> Duration {
+        self.0.patience
     }
 
     /// Asks the controller. It answers every question, or the worker ends with the link.

@@ -27,7 +27,7 @@ from jaxlib import _jax, xla_client
 
 from byway import _native
 from byway._proxy import bypassing_proxy
-from byway._worker import shards
+from byway._worker import processor, shards
 from byway._worker.shards import Loan, Spec
 
 # A module, its compile options, the cluster's ids of its devices, and its number of replicas.
@@ -50,7 +50,7 @@ def load(_: str, devices: int | None, share: tuple[int, int]) -> tuple[str, int]
     """Returns what all workers must agree on, and the number of this one's devices."""
     version = prepare()
     os.environ["XLA_FLAGS"] = " ".join((*_PATIENT_FLAGS, os.environ.get("XLA_FLAGS", "")))
-    return f"jaxlib {version} cpu", devices or 1
+    return f"jaxlib {version} cpu ({processor.instruction_set()})", devices or 1
 
 
 def prepare() -> str:
