@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import doors
 import pytest
@@ -42,6 +43,20 @@ def test_each_listener_admits_its_owner_and_refuses_another_user(up, tunnel, use
     peer = up.status()["workers"][0]["address"]
     answers = json.loads(run(**doors.as_user(user, script, up.target, tunnel, peer)).stdout)
     assert answers == [[answer] * 18, [page] * 4, [200] * 3]
+
+
+def test_the_stock_client_of_another_user_is_told_why(up):
+    script = """
+        import os, sys
+        from jax.extend.backend import ifrt_proxy
+        options = ifrt_proxy.ClientConnectionOptions()
+        options.connection_timeout_in_seconds = 1
+        os.setuid(int(sys.argv[2]))
+        ifrt_proxy.get_client(sys.argv[1], options)
+    """
+    env = {"IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS": "true", "no_grpc_proxy": "127.0.0.1"}
+    done = run([sys.executable, *code(script), up.target, doors.NOBODY], env=env, check=False)
+    assert "PERMISSION_DENIED" in done.stderr and "only the user who started" in done.stderr
 
 
 def test_the_rendezvous_store_answers_its_own_worker_alone(up):

@@ -207,6 +207,20 @@ def test_workers_notice_a_controller_whose_machine_has_vanished(site):
     assert site.workers("pid") == [worker.pid]
 
 
+def test_a_successor_waits_until_a_vanished_worker_is_missed(site):
+    old, new = site.nodes[:2]
+    control = "controller", "--listen=0.0.0.0", "--heartbeat-timeout=30"
+    controller = site.start(site.head, *control)
+    site.start(old, "worker", f"--join={site.head.ip}")
+    assert controller.stdout.readline().startswith("ready")
+    with site.network.cut(old):
+        successor = site.start(new, "worker", f"--join={site.head.ip}")
+        eventually(lambda: successor.poll() or site.workers("host") == [new.name], 120)
+        assert successor.poll() is None
+        assert site.script(code(BOTH)).stdout.read() == "66 66\n"
+    assert site.workers("pid") == [successor.pid]
+
+
 def test_a_client_that_is_cut_off_gets_an_error_and_its_arrays_are_freed(site):
     up = site.start(site.head, "up", "--listen=0.0.0.0", "--workers=2", HEARTBEAT)
     assert up.stdout.readline().startswith("ready")
