@@ -16,6 +16,7 @@ mod arrays;
 mod buffers;
 mod failure;
 mod handles;
+mod interrupt;
 mod ops;
 mod placement;
 mod progress;

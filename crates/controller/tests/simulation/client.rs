@@ -34,6 +34,8 @@ pub struct Client {
     deleted: Vec<Handle>,
     programs: Vec<(ProgramId, Arc<Program>)>,
     last_handle: u64,
+    /// The controller's mark of its last interrupt.
+    mark: OpId,
 }
 
 /// What the server keeps around the controller.
@@ -74,6 +76,7 @@ impl Client {
             deleted: Vec::new(),
             programs: Vec::new(),
             last_handle: 0,
+            mark: OpId(0),
         }
     }
 }
@@ -122,6 +125,17 @@ impl Turn<'_> {
         let all = (0..self.fabric.topology.device_count()).map(DeviceId).collect();
         self.upload(DeviceList::new(all).unwrap());
         self.launch(&self.held().pop().unwrap(), &[], true);
+    }
+
+    /// Ctrl-C. What the workers have been sent is spared, unless it has outlived one already.
+    pub fn interrupt(&mut self) {
+        let Server { controller, model, .. } = self.server;
+        let Client { session, mark, .. } = *self.client;
+        for record in model.records.iter_mut().filter(|r| r.session == session) {
+            let is_spared = record.is_sent && record.op.is_some_and(|op| op > mark);
+            record.is_interrupted |= record.outcome.is_none() && !is_spared;
+        }
+        self.client.mark = controller.interrupt(session, mark, &fabric::interrupted());
     }
 
     pub fn close(&mut self) {

@@ -120,6 +120,10 @@ pub fn broken_connection() -> Error {
     Error::secondary("a connection broke")
 }
 
+pub fn interrupted() -> Error {
+    Error::new(Code::Cancelled, "interrupted")
+}
+
 pub fn aborted() -> Error {
     Error::new(Code::Aborted, "an earlier program on the same workers failed")
 }

@@ -25,6 +25,7 @@ const SITUATIONS: &[&str] = &[
     "error: cancelled",
     "error: data loss",
     "error: fault",
+    "error: interrupted",
     "error: overtaken",
     "piece fetched",
     "probe answered",

@@ -18,7 +18,7 @@ pub struct Model {
     ops: BTreeMap<OpId, usize>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Record {
     pub session: SessionId,
     /// A transfer's is known only once it has been sent, and a wait has none.
@@ -30,6 +30,10 @@ pub struct Record {
     pub outcome: Option<Result<()>>,
     /// Whether its session was closed before it ended.
     pub is_orphan: bool,
+    /// Whether a worker has been sent it.
+    pub is_sent: bool,
+    /// Whether an interrupt of its session may have dropped it.
+    pub is_interrupted: bool,
     /// Whether the workers have been told that it has failed.
     pub is_cancelled: bool,
 }
@@ -63,10 +67,7 @@ impl Model {
         self.producers.extend(outputs.iter().map(|shard| (shard.buffer, number)));
         self.ops.extend(op.map(|op| (op, number)));
         self.values.extend(values);
-        let (outcome, is_orphan, is_cancelled) = (None, false, false);
-        let record =
-            Record { session, op, workers, inputs, outputs, outcome, is_orphan, is_cancelled };
-        self.records.push(record);
+        self.records.push(Record { session, op, workers, inputs, outputs, ..Record::default() });
         number
     }
 
@@ -127,6 +128,9 @@ impl Model {
         }
         if record.is_orphan && error.code == Code::Cancelled {
             return Some("error: cancelled");
+        }
+        if record.is_interrupted && *error == fabric::interrupted() {
+            return Some("error: interrupted");
         }
         let op = record.op?;
         if *error == fabric::fault(op) {

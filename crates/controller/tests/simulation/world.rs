@@ -189,9 +189,12 @@ impl World {
         }
         client.budget -= 1;
         let is_killed = self.fabric.rng.u8(..150) == 0;
+        let is_interrupted = self.fabric.rng.u8(..60) == 0;
         let mut turn = self.turn(index);
         if is_killed {
             turn.close()
+        } else if is_interrupted {
+            turn.interrupt()
         } else {
             turn.request()
         };
@@ -258,10 +261,14 @@ impl World {
     fn observe(&mut self, workers: &[WorkerId], command: &Command) {
         let model = &mut self.server.model;
         match command {
-            Command::Task(task) if matches!(task.work, Work::Transfer { .. }) => {
-                model.name_transfer(task.first_output, task.op);
+            Command::Task(task) => {
+                if matches!(task.work, Work::Transfer { .. }) {
+                    model.name_transfer(task.first_output, task.op);
+                }
+                model.record(task.op).is_sent = true;
             }
             Command::Launch(launch) => {
+                model.record(launch.op).is_sent = true;
                 for &worker in workers {
                     let key = (model.record(launch.op).session, worker);
                     let before = self.launched.insert(key, launch.op);
