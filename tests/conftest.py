@@ -6,7 +6,8 @@ import pytest
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_program_cache(tmp_path_factory):
+def private_folders(tmp_path_factory):
+    os.environ["BYWAY_LOG_DIR"] = str(tmp_path_factory.mktemp("logs"))
     os.environ["BYWAY_CACHE_DIR"] = str(tmp_path_factory.mktemp("programs"))
 
 

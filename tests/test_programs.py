@@ -11,6 +11,7 @@ from harness import bytes_in_use, eventually
 from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from jaxlib import xla_client
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -184,7 +185,13 @@ def test_a_program_that_points_into_the_client_is_refused_by_name(cluster, mesh)
 
 def test_compile_options_cannot_make_a_worker_write(tmp_path):
     options = {"xla_dump_to": str(tmp_path / "dump"), "xla_dump_hlo_as_text": True}
-    assert jax.jit(lambda x: x * 3 + 0.25, compiler_options=options)(1.0) == 3.25
+    lowered = jax.jit(lambda x: x * 3 + 0.25).lower(1.0)
+    # Past the client package, which would fetch the dump and write it here.
+    device, stock = jax.devices()[0], xla_client.CompileOptions()
+    stock.env_option_overrides = list(options.items())
+    stock.executable_build_options.debug_options.xla_dump_to = options["xla_dump_to"]
+    program = device.client.compile_and_load(lowered.as_text(), [device], stock)
+    assert program.execute([jax.device_put(np.float32(1), device)])[0] == 3.25
     assert list(tmp_path.iterdir()) == []
 
 

@@ -24,7 +24,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         10 => message::<Inspection>(bytes),
         11 => message::<Stats>(bytes),
         12 => message::<ColocatedCall>(bytes),
-        _ => message::<ColocatedDrop>(bytes),
+        _ => message::<ColocatedQuery>(bytes),
     }
 });
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from typing import IO, Any, Self
 
@@ -85,6 +85,7 @@ def start(
     slices: int = 1,
     platform: str = "cpu",
     worker_env: Mapping[str, str] | None = None,
+    worker_import: str | Iterable[str] = (),
     **options: object,
 ) -> Cluster:
     """Starts a private cluster on this machine and makes its devices JAX's.
@@ -105,6 +106,8 @@ def start(
     )
     flags = [f"--{k.replace('_', '-')}={v}" for k, v in named.items() if v is not None]
     flags += [f"--worker-env={name}={value}" for name, value in (worker_env or {}).items()]
+    modules = [worker_import] if isinstance(worker_import, str) else worker_import
+    flags += [f"--worker-import={module}" for module in modules]
     return Cluster(*_attach("up", flags, "the cluster did not start"))
 
 

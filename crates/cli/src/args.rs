@@ -30,6 +30,8 @@ pub enum Command {
     Up(UpArgs),
     /// Show a cluster's workers and clients
     Status(StatusArgs),
+    /// Show what the workers have printed
+    Logs(crate::logs::LogsArgs),
     /// Trace a running cluster, for XProf
     Profile(crate::profile::ProfileArgs),
     /// Start only a controller, which waits for workers to join
@@ -54,6 +56,8 @@ pub struct RunArgs {
     #[command(flatten)]
     pub access: Access,
     #[command(flatten)]
+    pub code: crate::code::Code,
+    #[command(flatten)]
     pub cluster: Cluster,
     /// The command, such as `python train.py`
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
@@ -75,6 +79,8 @@ pub struct UpArgs {
     #[arg(long, hide = true)]
     pub attached: bool,
     #[command(flatten)]
+    pub code: crate::code::Code,
+    #[command(flatten)]
     pub cluster: Cluster,
 }
 
@@ -85,6 +91,8 @@ pub struct ControllerArgs {
     pub listen: Address,
     #[command(flatten)]
     pub access: Access,
+    #[command(flatten)]
+    pub code: crate::code::Code,
     #[command(flatten)]
     pub cluster: Cluster,
 }
@@ -216,7 +224,7 @@ impl Cluster {
         flags
     }
 
-    pub fn server_options(&self, listen: Address, supervised: bool) -> byway_server::Options {
+    pub fn server_options(&self, listen: Address) -> byway_server::Options {
         let Self {
             workers,
             slices,
@@ -236,7 +244,6 @@ impl Cluster {
             launch_deadline,
             client_timeout,
             cache_dir: cache_dir(),
-            supervised,
         }
     }
 }

@@ -3,12 +3,15 @@
 mod access;
 mod args;
 mod calibration;
+mod code;
+mod logs;
 mod memory;
 mod process;
 mod profile;
 mod rejoin;
 mod roll;
 mod run;
+mod scribe;
 mod share;
 mod status;
 mod supervisor;
@@ -60,6 +63,7 @@ pub fn main(args: Vec<OsString>, host: &dyn Host) -> i32 {
         Command::Credentials(command) => access::main(command),
         Command::Tunnel(args) => block_on(tunnel::main(args)),
         Command::Calibration(command) => calibration::main(command),
+        Command::Logs(args) => block_on(logs::main(args)),
         Command::Profile(args) => block_on(profile::main(args)),
         Command::Status(args) => block_on(status::main(args)),
     };
@@ -94,8 +98,10 @@ fn block_on(main: impl Future<Output = Result<i32>>) -> Result<i32> {
 fn worker(args: WorkerArgs, command: &[OsString], host: &dyn Host) -> Result<i32> {
     let restart = rejoin::Restart::new(&host.python(), command);
     let credentials = args.joining.access.load()?;
-    let (platform, features) =
+    let scribe = scribe::Scribe::start(&args.join, credentials.as_ref())?;
+    let (platform, mut features) =
         host.worker(&args.platform, args.devices, args.share).context("cannot start a worker")?;
+    scribe.iter().for_each(|scribe| scribe.enlist(&mut features));
     let options = byway_worker::Options {
         controller: args.join,
         credentials,
@@ -106,6 +112,8 @@ fn worker(args: WorkerArgs, command: &[OsString], host: &dyn Host) -> Result<i32
         patience: args.join_timeout,
     };
     block_on(async {
-        restart.after(byway_worker::run(options, platform, features).await, &args.joining)
+        let end = byway_worker::run(options, platform, features).await;
+        drop(scribe);
+        restart.after(end, &args.joining)
     })
 }

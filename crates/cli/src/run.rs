@@ -25,10 +25,12 @@ struct Private {
     output: BufReader<std::process::ChildStdout>,
 }
 
-pub fn main(RunArgs { connect, access, cluster, command }: RunArgs, python: &Path) -> Result<i32> {
+pub fn main(args: RunArgs, python: &Path) -> Result<i32> {
+    let RunArgs { connect, access, code, cluster, command } = args;
     let mut command = {
         let mut new = Command::new(&command[0]);
         new.args(&command[1..]);
+        code.hand_to(&mut new);
         new
     };
     let (name, mut helper) = match connect {

@@ -1,6 +1,5 @@
 //! Keeps a worker process in each slot of a cluster on this machine.
 
-use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Arc;
@@ -12,7 +11,6 @@ use byway_server::{Event, Server};
 use futures_util::FutureExt;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
-use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe;
 use tokio::process::Child;
@@ -22,9 +20,8 @@ use tokio::time::{sleep, timeout};
 use crate::args::Cluster;
 use crate::{Share, process};
 
-/// How many of a dead worker's last lines its error carries, and how long a line may be.
-const LAST_LINES: usize = 8;
-const LINE_BYTES: u64 = 4096;
+/// A longer line of a worker's output is cut into several.
+pub const LINE_BYTES: usize = 4096;
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
@@ -80,8 +77,7 @@ impl Supervisor {
         let mut events = self.server.events();
         let (mut child, output) = self.spawn(worker).context("cannot start a worker process")?;
         let pid = child.id().expect("it has not been waited for");
-        let last_lines = Arc::new(Mutex::new(VecDeque::new()));
-        let relay = tokio::spawn(relay(worker, output, last_lines.clone()));
+        let relay = tokio::spawn(relay(self.server.clone(), worker, pid, output));
         let (mut was_up, limit) = (false, self.cluster.start_timeout);
         let mut late = std::pin::pin!(sleep(limit));
         let cause = loop {
@@ -99,18 +95,11 @@ impl Supervisor {
         };
         // The group holds what colocated Python has started, such as a data loader's children.
         let _ = killpg(Pid::from_raw(pid as i32), Signal::SIGKILL);
-        let Some(mut cause) = cause else {
-            child.wait().await?;
-            return Ok(None);
-        };
         let _ = timeout(Duration::from_millis(100), relay).await;
-        for (index, line) in last_lines.lock().iter().enumerate() {
-            cause += if index == 0 { "; its last output:\n  " } else { "\n  " };
-            cause += line;
-        }
-        self.server.process_ended(worker, pid, &cause);
+        cause.iter().for_each(|cause| self.server.process_ended(worker, pid, cause));
         child.wait().await?;
-        Ok(Some(Ending { was_up, cause }))
+        let cause = cause.map(|cause| self.server.with_last_lines(worker, pid, &cause));
+        Ok(cause.map(|cause| Ending { was_up, cause }))
     }
 
     fn spawn(&self, worker: WorkerId) -> std::io::Result<(Child, pipe::Receiver)> {
@@ -129,6 +118,7 @@ impl Supervisor {
         command.args(cluster.devices_per_worker.map(|count| format!("--devices={count}")));
         command.args(cluster.memory_per_worker.map(|bytes| format!("--memory={bytes}")));
         CLIENT_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
+        command.env(crate::scribe::SUPERVISED, "1");
         command.env("PYTHONUNBUFFERED", "1").envs(cluster.worker_env.iter().cloned());
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
         // A scheduler signals every process at once, and the script may still want to save.
@@ -138,27 +128,13 @@ impl Supervisor {
     }
 }
 
-/// Copies a worker's output to stderr, labelled, and keeps the last lines.
-async fn relay(worker: WorkerId, output: pipe::Receiver, last_lines: Arc<Mutex<VecDeque<String>>>) {
+/// Hands a worker's output to the controller, line by line.
+async fn relay(server: Server, worker: WorkerId, pid: u32, output: pipe::Receiver) {
     let (mut output, mut bytes) = (BufReader::new(output), Vec::new());
-    while let Ok(1..) = (&mut output).take(LINE_BYTES).read_until(b'\n', &mut bytes).await {
-        let line = String::from_utf8_lossy(&std::mem::take(&mut bytes)).trim_end().to_owned();
-        // Gloo announces each group of devices, from several threads at once and so in tatters.
-        if line.is_empty() || ["[Gloo] Rank", "peer ranks"].iter().any(|noise| line.contains(noise))
-        {
-            continue;
-        }
-        {
-            let mut kept = last_lines.lock();
-            if kept.len() == LAST_LINES {
-                kept.pop_front();
-            }
-            kept.push_back(line.clone());
-        }
-        // A blocked stderr must not stop the controller, which shares this thread.
-        let _ = tokio::task::spawn_blocking(move || {
-            process::say(format_args!("[worker {worker}] {line}"))
-        })
-        .await;
+    while let Ok(1..) = (&mut output).take(LINE_BYTES as u64).read_until(b'\n', &mut bytes).await {
+        server.log(worker, pid, String::from_utf8_lossy(&bytes).trim_end());
+        bytes.clear();
+        // A flood of lines must not starve the controller, which shares this thread.
+        tokio::task::coop::consume_budget().await;
     }
 }

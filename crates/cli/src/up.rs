@@ -21,15 +21,17 @@ use crate::supervisor::Supervisor;
 
 /// Runs a controller and its workers until it is told to stop.
 pub async fn up(args: UpArgs, python: PathBuf) -> Result<i32> {
-    let UpArgs { port, listen, access, attached, cluster } = args;
+    let UpArgs { port, listen, access, attached, code, cluster } = args;
     cluster.check()?;
     let signalled = signalled()?;
     let listen = listen.unwrap_or(Address { host: "127.0.0.1".into(), port });
     // A private cluster has no use for the variable, which is meant for some other one.
     let credentials =
         if attached && access.credentials.is_none() { None } else { access.load()? };
-    let server = Server::start(Options { credentials, ..cluster.server_options(listen, true) });
+    let server = Server::start(Options { credentials, ..cluster.server_options(listen) });
     let server = server.await?;
+    code.apply(&server);
+    server.echo_logs(attached);
     if attached {
         announce("listening", server.address());
     }
@@ -52,17 +54,23 @@ pub async fn up(args: UpArgs, python: PathBuf) -> Result<i32> {
     server.stop();
     stop.send_replace(true);
     slots.join_all().await;
+    server.flush_logs().await;
     outcome
 }
 
 /// Runs a controller, whose workers are started by someone else.
-pub async fn controller(ControllerArgs { listen, access, cluster }: ControllerArgs) -> Result<i32> {
+pub async fn controller(args: ControllerArgs) -> Result<i32> {
+    let ControllerArgs { listen, access, code, cluster } = args;
     cluster.check()?;
     let signalled = signalled()?;
-    let options = Options { credentials: access.load()?, ..cluster.server_options(listen, false) };
+    let options = Options { credentials: access.load()?, ..cluster.server_options(listen) };
     let server = Server::start(options).await?;
+    code.apply(&server);
     tokio::select! {
-        () = signalled => Ok(0),
+        () = signalled => {
+            server.flush_logs().await;
+            Ok(0)
+        }
         () = crate::roll::call(&server, cluster.workers) => unreachable!("it goes on waiting"),
         () = announce_when_ready(&server, true) => unreachable!("it goes on waiting"),
     }

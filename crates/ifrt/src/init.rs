@@ -43,6 +43,9 @@ pub struct Device {
 
 pub fn encode(cluster: &Cluster, session_id: u64) -> proto::InitResponse {
     let ids: Vec<i32> = cluster.devices.iter().map(|device| device.id.0 as i32).collect();
+    let abilities = ABILITIES.map(|(k, v)| (k.into(), Value::BoolValue(v)));
+    // By this the client package names its session to the controller.
+    let session = ("byway_session".into(), Value::Int64Value(session_id as i64));
     proto::InitResponse {
         platform_name: cluster.platform.clone(),
         platform_version: cluster.platform_version.clone(),
@@ -52,9 +55,7 @@ pub fn encode(cluster: &Cluster, session_id: u64) -> proto::InitResponse {
         addressable_device_ids: ids.clone(),
         primary_device_ids: ids,
         session_id,
-        client_attributes: Some(attributes(
-            ABILITIES.map(|(k, v)| (k.into(), Value::BoolValue(v))),
-        )),
+        client_attributes: Some(attributes(abilities.into_iter().chain([session]))),
     }
 }
 

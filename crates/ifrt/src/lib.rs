@@ -16,6 +16,7 @@ mod wire;
 
 pub use array::{decode_strings, encode_strings, result_spec, tiling_from_hlo};
 pub use init::{Cluster, Device};
+pub use options::{Options, filter as filter_options};
 pub use program::{ColocatedProgram, ProgramSource};
 pub use request::{Execute, Handle, HostPart, Regroup, Request, Upload, parse};
 pub use responder::{FIRST_SERVER_HANDLE, Responder, Ticket};

@@ -33,9 +33,13 @@ const CALLBACKS: &str = "byway_callbacks";
 
 /// What the options say, and the rest of them.
 pub struct Options {
+    /// The options without paths, devices or callbacks.
     pub filtered: Bytes,
+    /// All partitions of the first replica, then those of the next.
     pub devices: DeviceList,
+    /// The number of replicas.
     pub replicas: u32,
+    /// The Python callbacks that the client package kept back.
     pub callbacks: Option<Callbacks>,
 }
 

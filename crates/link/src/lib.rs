@@ -18,6 +18,7 @@ mod ids;
 mod lobby;
 mod message;
 mod outbox;
+mod output;
 mod owner;
 mod pages;
 mod program;
@@ -27,7 +28,7 @@ mod work;
 pub use address::{Address, DEFAULT_PORT};
 pub use aligned::AlignedBuf;
 pub use client::{Call, Client};
-pub use colocated::{COLOCATED, ColocatedCall, ColocatedDrop};
+pub use colocated::{COLOCATED, ColocatedCall, ColocatedQuery, ERRANDS, Errand, Import};
 pub use credentials::{Credentials, Grant};
 pub use dial::{connect, dial};
 pub use error::{Code, Error, Result};
@@ -39,6 +40,7 @@ pub use message::{
     Attribute, Command, DeviceInfo, Launch, PeerMessage, Query, Question, Report, Stats,
 };
 pub use outbox::Outbox;
+pub use output::{LogLine, LogRequest, Output};
 pub use pages::release_unused_buffers;
 pub use program::{
     CALLBACK_STREAM, Callbacks, Compiled, Inspection, Port, Program, Signature, Source,

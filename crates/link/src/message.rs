@@ -135,6 +135,10 @@ pub enum Question {
     /// Permission to make the state that a session knows by this number. It fails with `DATA_LOSS`
     /// if a predecessor had made it, so that nothing silently starts afresh.
     Claim(SessionId, u64),
+    /// Takes lines that a session's code has printed.
+    Print(SessionId, Vec<String>),
+    /// The list of each [`Import`](crate::Import) that is wanted now.
+    Imports,
     /// Runs one of a program's Python callbacks in its client.
     Callback {
         /// The client's mailbox.

@@ -1,16 +1,21 @@
 //! The worker's half of colocated Python. The calls themselves are in `byway/_worker/colocated.py`.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use byway_array::{DType, ShardSpec};
 use byway_ifrt::{decode_strings, encode_strings};
-use byway_link::{ColocatedCall, ColocatedDrop, Result, SessionId, decode};
-use byway_worker::{Context, Feature, Input, Outcome, Setup, Store, blocking};
+use byway_link::{
+    Code, ColocatedCall, ColocatedQuery, Error, Import, Question, Result, SessionId, decode,
+};
+use byway_worker::{Context, Feature, Input, Outcome, Output, Setup, Store, Uplink, blocking};
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use tokio::sync::watch;
 
 use crate::errors::{to_python, with_python};
 use crate::gloo;
@@ -24,6 +29,19 @@ pub struct Colocated {
     /// The functions' JAX has a client of its own, which lasts through all epochs.
     setup: OnceLock<(Setup, Store)>,
     host: OnceLock<Result<Py<PyAny>>>,
+    /// How often each session has been interrupted.
+    interrupts: Mutex<BTreeMap<SessionId, watch::Sender<u64>>>,
+}
+
+/// Sends what a session's code prints to the controller, and returns once it is there.
+#[pyclass(frozen, module = "byway._native")]
+struct Printer(Uplink);
+
+#[pymethods]
+impl Printer {
+    fn __call__(&self, py: Python<'_>, session: u64, lines: Vec<String>) {
+        let _ = py.detach(|| self.0.ask_blocking(Question::Print(SessionId(session), lines)));
+    }
 }
 
 impl Feature for Colocated {
@@ -33,21 +51,60 @@ impl Feature for Colocated {
         Ok(())
     }
 
-    fn run(self: Arc<Self>, task: Context, body: Bytes) -> BoxFuture<'static, Result<Outcome>> {
-        Box::pin(blocking(move || self.call(&task, decode(&body)?)))
+    fn prepare(self: Arc<Self>) -> BoxFuture<'static, Result<()>> {
+        Box::pin(blocking(move || {
+            let wanted = self.setup().uplink.ask_blocking(Question::Imports)?;
+            for import in decode::<Vec<Import>>(&wanted)? {
+                match (self.import(&import), import) {
+                    // One session's module must not cost all sessions the worker.
+                    (Err(error), Import::Shipped(..)) => tracing::error!("{error}"),
+                    (outcome, _) => outcome?,
+                }
+            }
+            Ok(())
+        }))
+    }
+
+    fn run(self: Arc<Self>, mut task: Context, body: Bytes) -> BoxFuture<'static, Result<Outcome>> {
+        Box::pin(async move {
+            let call: ColocatedCall = decode(&body)?;
+            let (session, own) = (task.session, call.interrupts);
+            let mut interrupts = self.interrupts.lock().entry(session).or_default().subscribe();
+            let (inputs, outputs) = (std::mem::take(&mut task.inputs), task.outputs.clone());
+            // The lane stays taken until the function returns, unless its session is interrupted.
+            let turn = Arc::new(Mutex::new(Some(task)));
+            let held = turn.clone();
+            let returned = blocking(move || {
+                let _held = held;
+                self.call(session, &inputs, &outputs, call)
+            });
+            tokio::select! {
+                biased;
+                _ = interrupts.wait_for(|&count| count > own) => {
+                    turn.lock().take();
+                    Err(Error::new(Code::Cancelled, "Ctrl-C ended the call"))
+                }
+                outcome = returned => outcome,
+            }
+        })
     }
 
     fn query(self: Arc<Self>, body: Bytes) -> BoxFuture<'static, Result<Bytes>> {
         Box::pin(blocking(move || {
-            let ColocatedDrop { session, function } = decode(&body)?;
-            if let Some(Ok(host)) = self.host.get() {
-                with_python(|py| host.call_method1(py, "drop", (session.0, function)).map(drop))?;
+            match decode(&body)? {
+                ColocatedQuery::Drop(session, function) => self.tell("drop", session, function)?,
+                ColocatedQuery::Interrupt(session, count) => {
+                    self.interrupts.lock().entry(session).or_default().send_replace(count);
+                    self.tell("interrupt", session, count)?;
+                }
+                ColocatedQuery::Import(import) => self.import(&import)?,
             }
             Ok(Bytes::new())
         }))
     }
 
     fn end_session(self: Arc<Self>, session: SessionId) {
+        self.interrupts.lock().remove(&session);
         if self.host.get().is_some() {
             tokio::spawn(blocking(move || {
                 let host = self.host()?;
@@ -58,25 +115,54 @@ impl Feature for Colocated {
 }
 
 impl Colocated {
+    fn setup(&self) -> &Setup {
+        &self.setup.get().expect("the feature has been started").0
+    }
+
     fn host(&self) -> Result<&Py<PyAny>> {
         let start = || {
-            let place = Place(self.setup.get().expect("the feature has been started").0.clone());
+            let args = (Place(self.setup().clone()), Printer(self.setup().uplink.clone()));
             // Its Gloo must not be taken for that of an engine which starts at the same time.
             let (host, _) = gloo::Sockets::made_by(|| {
-                with_python(|py| Ok(py.import(MODULE)?.call_method1("Host", (place,))?.unbind()))
+                with_python(|py| Ok(py.import(MODULE)?.call_method1("Host", args)?.unbind()))
             });
             host
         };
         self.host.get_or_init(start).as_ref().map_err(Clone::clone)
     }
 
-    fn call(&self, task: &Context, call: ColocatedCall) -> Result<Outcome> {
+    /// Calls a method of the host, unless there is none yet.
+    fn tell(&self, method: &str, session: SessionId, number: u64) -> Result<()> {
+        let Some(Ok(host)) = self.host.get() else { return Ok(()) };
+        with_python(|py| host.call_method1(py, method, (session.0, number)).map(drop))
+    }
+
+    fn import(&self, import: &Import) -> Result<()> {
+        let host = self.host()?;
+        with_python(|py| {
+            let imported = match import {
+                Import::Local(name) => host.call_method1(py, "import_local", (name,)),
+                Import::Shipped(session, request) => {
+                    host.call_method1(py, "import_shipped", (session.0, PyBytes::new(py, request)))
+                }
+            };
+            imported.map(drop)
+        })
+    }
+
+    fn call(
+        &self,
+        session: SessionId,
+        inputs: &[Input],
+        outputs: &[Output],
+        call: ColocatedCall,
+    ) -> Result<Outcome> {
         let read = |input: &Input| -> Result<Vec<_>> {
             let shard =
                 |device| Ok((input.spec(device)?.clone(), device.0, input.read_blocking(device)?));
             input.devices().into_iter().map(shard).collect()
         };
-        let inputs = task.inputs.iter().map(read).collect::<Result<Vec<_>>>()?;
+        let inputs = inputs.iter().map(read).collect::<Result<Vec<_>>>()?;
         let host = self.host()?;
         with_python(|py| {
             let shard = |(spec, device, bytes): (ShardSpec, u32, Bytes)| {
@@ -84,14 +170,13 @@ impl Colocated {
             };
             let inputs = inputs.into_iter().map(|shards| shards.into_iter().map(shard).collect());
             let inputs = inputs.collect::<PyResult<Vec<Vec<_>>>>()?;
-            let outputs =
-                task.outputs.iter().map(|output| output.devices.iter().map(|d| d.0).collect());
+            let devices: Vec<Vec<_>> =
+                outputs.iter().map(|output| output.devices.iter().map(|d| d.0).collect()).collect();
             let pickle = call.pickle.map(|pickle| PyBytes::new(py, &pickle));
-            let args =
-                (task.session.0, call.function, pickle, inputs, outputs.collect::<Vec<Vec<_>>>());
+            let args = (session.0, call.interrupts, call.function, pickle, inputs, devices);
             let results: Vec<Vec<Bound<'_, PyAny>>> =
                 host.bind(py).call_method1("call", args)?.extract()?;
-            let outputs = results.iter().zip(&task.outputs).map(|(shards, output)| {
+            let outputs = results.iter().zip(outputs).map(|(shards, output)| {
                 shards.iter().map(|shard| from_object(output.spec.dtype, shard)).collect()
             });
             Ok(Outcome { outputs: outputs.collect::<PyResult<_>>()?, ..Outcome::default() })

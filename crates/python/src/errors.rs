@@ -23,6 +23,9 @@ const CODES: [(&str, Code); 5] = [
 /// pathwaysutils retries for ever when it finds one of these in an error's text.
 const SLICE_DOWN_WORDS: [&str; 3] = ["INTERNAL", "NOT_FOUND", "DEADLINE_EXCEEDED"];
 
+/// How XLA says that a custom call has no target.
+const MISSING_KERNEL: [&str; 2] = ["No FFI handler registered", "No registered implementation"];
+
 pub fn to_python(error: Error) -> PyErr {
     match error.code {
         Code::DataLoss => ClusterError::new_err(format!("DATA_LOSS: {error}")),
@@ -49,7 +52,11 @@ fn from_python(py: Python<'_>, error: &PyErr) -> Error {
     };
     let soften =
         |text: String, word: &&str| text.replace(word, &word.to_lowercase().replace('_', " "));
-    let message = SLICE_DOWN_WORDS.iter().fold(message.to_owned(), soften);
+    let mut message = SLICE_DOWN_WORDS.iter().fold(message.to_owned(), soften);
+    if MISSING_KERNEL.iter().any(|words| message.contains(words)) {
+        message += "\nA kernel must be registered on the workers: name the module that does so with \
+                    --worker-import, or with byway.import_on_workers";
+    }
     let secondary = ["Gloo", "gloo/", "NCCL"].iter().any(|library| message.contains(library));
     Error { secondary, ..Error::new(code, message) }
 }

@@ -4,9 +4,11 @@
 //! engine, whose calls into jaxlib are in `byway/_worker/engine.py`.
 
 mod calibration;
+mod client;
 mod colocated;
 mod connection;
 mod engine;
+mod errands;
 mod errors;
 mod gloo;
 mod hlo;
@@ -37,6 +39,7 @@ impl byway_cli::Host for Interpreter {
         let platform = Arc::new(platform::Jaxlib::new(platform, devices, share)?);
         let mut features = Features::new();
         features.insert(byway_link::COLOCATED, Arc::new(colocated::Colocated::default()));
+        features.insert(byway_link::ERRANDS, Arc::new(errands::Errands::default()));
         features.insert(byway_calibration::sinks::FEATURE, Arc::new(calibration::Saver::new()?));
         features
             .insert(byway_profile::FEATURE, Arc::new(byway_profile::Capture::new(profile::Xla)));
@@ -61,6 +64,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_function(wrap_pyfunction!(connection::parse_address, module)?)?;
     calibration::add_to(module)?;
+    client::add_to(module)?;
     profile::register(module)?;
     module.add_class::<connection::Connection>()?;
     module.add_class::<memory::SharedBytes>()?;

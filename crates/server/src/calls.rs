@@ -3,24 +3,25 @@
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
-use byway_link::{Call, Code, Error, Inbox, Outbox, Result};
+use byway_link::{Call, Code, Error, Inbox, Outbox, Result, decode, encode};
 
 use crate::calibration::Calibration;
 use crate::hub::Hub;
-use crate::{profile, status};
+use crate::{logs, profile, script, status};
 
 /// Serves one connection. The mailboxes, calibration and trace that it opened close with it.
 pub async fn serve(hub: Arc<Hub>, mut inbox: Inbox, outbox: Outbox) {
     let mut mailboxes = Vec::new();
     let mut calibration = None;
     let mut trace = None;
+    let mut lines = None;
     let mut next = inbox.next::<Call>().await;
     while let Ok(frame) = next {
         // Reading on shows when the caller hangs up on a call that waits.
         let mut following = std::pin::pin!(inbox.next());
         tokio::select! {
             biased;
-            answer = answer(&hub, frame.message, &mut mailboxes, &mut calibration, &mut trace) => {
+            answer = answer(&hub, frame.message, &mut mailboxes, &mut calibration, &mut trace, &mut lines) => {
                 outbox.send(&answer)
             }
             _ = &mut following => break,
@@ -40,6 +41,7 @@ async fn answer(
     mailboxes: &mut Vec<u64>,
     calibration: &mut Option<Calibration>,
     trace: &mut Option<profile::Trace>,
+    lines: &mut Option<logs::Reader>,
 ) -> Result<Bytes> {
     let mut number =
         || body.try_get_u64_le().map_err(|_| Error::invalid(format!("a short {name} call")));
@@ -75,6 +77,13 @@ async fn answer(
             state.mailboxes.answer(id, number, body);
             Ok(Bytes::new())
         }
+        "logs.write" => logs::write(hub, decode(&body)?),
+        "logs.read" => logs::read(hub, decode(&body)?, lines).await,
+        "logs.take" => {
+            let reader = lines.as_ref().ok_or_else(|| Error::invalid("no log is followed"))?;
+            Ok(encode(&reader.take().await.unwrap_or_default()))
+        }
+        _ if name.starts_with("session.") => script::answer(hub, &name, body, lines).await,
         _ if name.starts_with("profile.") => profile::answer(hub, &name, &body, trace).await,
         _ => Err(Error::new(Code::Unimplemented, format!("the controller has no call {name:?}"))),
     }

@@ -36,6 +36,8 @@ pub struct State {
     pub downloads: downloads::Downloads,
     pub store: rendezvous::Store,
     pub mailboxes: mailboxes::Mailboxes,
+    pub logs: crate::logs::Logs,
+    pub imports: crate::script::Imports,
     pub stalls: crate::stalls::Stalls,
     pub committers: crate::plugins::persistence::Committers,
     /// What the workers have replied to the tasks of unfinished plans.
@@ -64,6 +66,8 @@ impl Hub {
             downloads: downloads::Downloads::default(),
             store: rendezvous::Store::default(),
             mailboxes: mailboxes::Mailboxes::default(),
+            logs: Default::default(),
+            imports: Default::default(),
             stalls: Default::default(),
             committers: Default::default(),
             replies: FxHashMap::default(),

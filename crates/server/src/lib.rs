@@ -14,6 +14,7 @@ mod grpc;
 mod hashes;
 mod hub;
 mod links;
+mod logs;
 mod mailboxes;
 mod plan;
 mod plugins;
@@ -22,6 +23,7 @@ mod reach;
 mod refusal;
 mod rendezvous;
 mod roster;
+mod script;
 mod session;
 mod stalls;
 mod status;
@@ -40,6 +42,8 @@ use tokio::sync::{broadcast, mpsc};
 
 use crate::accepted::Accepted;
 use crate::hub::Hub;
+
+pub use logs::LogFolder;
 
 pub use tunnel::open_tunnel;
 
@@ -64,8 +68,6 @@ pub struct Options {
     pub client_timeout: Duration,
     /// Where compiled programs are kept between runs.
     pub cache_dir: Option<PathBuf>,
-    /// Whether [`Server::process_ended`] will say why a worker's connection has closed.
-    pub supervised: bool,
 }
 
 impl Options {

@@ -23,7 +23,7 @@ const SILENT_BEATS: u32 = 10;
 /// The number of the query that serves as a heartbeat. Others are numbered from 1.
 const HEARTBEAT: u64 = 0;
 
-/// How long a supervisor gets to say why a worker's connection has closed.
+/// How long its supervisor or scribe gets to say why a worker's connection has closed.
 const AUTOPSY: Duration = Duration::from_millis(300);
 
 /// Who has asked a [`Question`].
@@ -84,9 +84,7 @@ pub async fn serve(hub: Arc<Hub>, stream: Stream) {
         _ = &mut dismissed => return,
         Err::<(), _>(error) = read => error,
     };
-    if hub.options.supervised {
-        let _ = timeout(AUTOPSY, dismissed).await;
-    }
+    let _ = timeout(AUTOPSY, dismissed).await;
     hub.lock().lose(worker, incarnation, &error.message);
 }
 
@@ -130,7 +128,7 @@ fn take(
             answer(state, seat, Asker { outbox: outbox.clone(), number }, question)
         }
         Report::Ready(Err(error)) => {
-            state.lose(worker, incarnation, &format!("its engine did not start: {error}"));
+            state.lose(worker, incarnation, &format!("it could not start: {error}"));
         }
         Report::Ready(Ok(info)) => {
             state.ready(worker, info);
@@ -173,6 +171,11 @@ fn answer(
                 Err(lost)
             });
         }
+        Question::Print(session, lines) => {
+            state.print(worker, session, &lines);
+            asker.answer(Ok(Bytes::new()));
+        }
+        Question::Imports => asker.answer(Ok(state.wanted_imports())),
         Question::Callback { mailbox, body } => {
             state.mailboxes.deliver(mailbox, body, worker, asker)
         }

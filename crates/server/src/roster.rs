@@ -291,7 +291,8 @@ impl State {
             return;
         };
         let Registration { host, pid, .. } = seat.registration.as_ref().expect("it has joined");
-        let message = format!("worker {worker} on {host} (pid {pid}) was lost: {cause}");
+        let story = self.logs.lose(worker, *pid, cause);
+        let message = format!("worker {worker} on {host} (pid {pid}) was lost: {story}");
         let (error, pid) = (Error::new(Code::DataLoss, message).on(worker), *pid);
         if occupant.is_up && !self.roster.is_stopping {
             tracing::warn!("{error}");

@@ -16,7 +16,7 @@ use tonic::{Status, Streaming};
 
 use crate::execute::{Executable, RunStatus};
 use crate::hub::{Hub, State, secret};
-use crate::{compile, downloads, uploads};
+use crate::{compile, downloads, script, uploads};
 
 /// A session whose client leaves this many responses unread is closed.
 pub const UNREAD_RESPONSES: usize = 1 << 18;
@@ -47,6 +47,7 @@ pub struct Session {
     pub colocated: crate::plugins::ColocatedRuns,
     /// Where the callbacks of its programs go.
     pub mailbox: Option<u64>,
+    pub script: script::Script,
     secret: u64,
     responder: Responder,
     responses: Responses,
@@ -85,7 +86,7 @@ pub async fn serve(
                         next = requests.message().now_or_never().transpose()?.flatten();
                     }
                 }
-                state.controller.is_full(id)
+                state.controller.is_full(id) && !state.is_hurried(id)
             };
             if responses.capacity() == 0 {
                 return Err(Status::resource_exhausted("the client does not read its responses"));
@@ -146,6 +147,7 @@ impl State {
             claims: FxHashMap::default(),
             colocated: Default::default(),
             mailbox: None,
+            script: Default::default(),
             secret,
             responder: Responder::default(),
             responses,
@@ -157,8 +159,15 @@ impl State {
     }
 
     fn may_wait_for_itself(&mut self, id: SessionId) -> bool {
-        let mailbox = self.session(id).mailbox;
-        mailbox.is_some_and(|mailbox| self.mailboxes.longest_wait(mailbox) >= CALLBACK_PATIENCE)
+        let mailboxes = [self.session(id).mailbox, self.session(id).script.mailbox];
+        let is_called = |mailbox| self.mailboxes.longest_wait(mailbox) >= CALLBACK_PATIENCE;
+        self.is_hurried(id)
+            || (mailboxes.into_iter().flatten().any(is_called)
+                && self.controller.session_size(id).1 < MOST_OPS)
+    }
+
+    fn is_hurried(&self, id: SessionId) -> bool {
+        self.sessions[&id].script.interrupts.is_hurried()
             && self.controller.session_size(id).1 < MOST_OPS
     }
 
@@ -225,13 +234,8 @@ impl State {
             }
             Request::FetchStatus(handle) => return self.fetch_status(id, ticket, handle),
             Request::Compile(source) => {
-                return drop(tokio::spawn(compile::serve(
-                    hub.clone(),
-                    cluster.clone(),
-                    id,
-                    ticket,
-                    source,
-                )));
+                let answer = compile::serve(hub.clone(), cluster.clone(), id, ticket, source);
+                return script::unless_cancelled(hub, self, (id, ticket), answer);
             }
             Request::Metadata(handle) => match self.executable(id, handle) {
                 Ok(found) => {
@@ -241,7 +245,8 @@ impl State {
             },
             Request::Inspect(handle) => match self.executable(id, handle) {
                 Ok(found) => {
-                    return drop(tokio::spawn(compile::inspect(hub.clone(), id, ticket, found)));
+                    let answer = compile::inspect(hub.clone(), id, ticket, found);
+                    return script::unless_cancelled(hub, self, (id, ticket), answer);
                 }
                 Err(error) => Err(error),
             },

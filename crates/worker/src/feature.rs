@@ -25,6 +25,11 @@ pub trait Feature: Send + Sync {
         Ok(())
     }
 
+    /// Runs once the engine is up. The worker takes no work before it has succeeded.
+    fn prepare(self: Arc<Self>) -> BoxFuture<'static, Result<()>> {
+        Box::pin(async { Ok(()) })
+    }
+
     /// Does this worker's share of a task, whose inputs are ready. The future is dropped if the
     /// task fails elsewhere or its session ends.
     fn run(self: Arc<Self>, _task: Context, _body: Bytes) -> BoxFuture<'static, Result<Outcome>> {

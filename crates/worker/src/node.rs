@@ -44,6 +44,9 @@ impl Node {
             Ok((epochs, info))
         })
         .await?;
+        for feature in features.values() {
+            feature.clone().prepare().await?;
+        }
         let table = Table::new(Meter::new(devices, memory, epochs.engine().own_memory()));
         let node = Self {
             launcher: Launcher::start(epochs, table, uplink.clone()),

@@ -8,6 +8,7 @@ import pkgutil
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from jaxlib import utils
 
 from byway import _mends, _native
 from byway._proxy import bypassing_proxy
+from byway._session import Session
 
 _log = logging.getLogger("byway")
 _ERROR, _FATAL = 2, 3
@@ -28,6 +30,27 @@ _addresses: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 def address_of(client: Any) -> str | None:
     """The controller's address, if this JAX backend is a byway cluster."""
     return _addresses.get(client)
+
+
+def session_of(client: Any) -> Session:
+    return Session(_addresses[client], client)
+
+
+def current() -> Any:
+    """The cluster's backend, if JAX has made one and is using it."""
+    client = xla_bridge._backends.get("proxy")
+    return client if client is not None and client in _addresses else None
+
+
+def clients() -> list[Any]:
+    """Also those that JAX has left, and whose arrays keep them alive."""
+    return list(_addresses)
+
+
+def is_from_byway_run() -> bool:
+    """Whether JAX points at the cluster that `byway run` gave this process or an ancestor."""
+    address = os.environ.get("BYWAY_ADDRESS")
+    return bool(address) and jax.config.read("jax_backend_target") == f"grpc://{address}"
 
 
 def client_of(sharding: Any) -> Any:
@@ -111,22 +134,26 @@ class _Factory:
 
     def __call__(self) -> Any:
         target = jax.config.read("jax_backend_target")
-        if os.environ.get("BYWAY_ADDRESS") and target == f"grpc://{os.environ['BYWAY_ADDRESS']}":
+        if is_from_byway_run():
             # If the cluster of `byway run` has died, the client would retry for minutes.
             _native.Connection(target).close()
         client = self._make()
         if hasattr(client.devices()[0], "byway_worker"):
             _addresses[client] = target
-            _install()
-            importlib.import_module("byway._mends.accelerators").adopt(client)
+            for mend in _install():
+                getattr(mend, "adopt", lambda _: None)(client)
         return client
 
 
 @functools.cache
-def _install() -> None:
-    """Calls the `install` of each module in this package that has one, once."""
+def _install() -> list[ModuleType]:
+    """Installs each module in this package, once, and gives those that fit this JAX."""
+    mends = []
     for module in pkgutil.iter_modules(_mends.__path__, f"{_mends.__name__}."):
         try:
-            getattr(importlib.import_module(module.name), "install", lambda: None)()
+            mend = importlib.import_module(module.name)
+            getattr(mend, "install", lambda: None)()
+            mends.append(mend)
         except (AttributeError, ImportError) as error:
             _log.warning("%s does not fit jax %s: %s", module.name, jax.__version__, error)
+    return mends

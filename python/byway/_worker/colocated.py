@@ -4,11 +4,18 @@ They see an ordinary JAX whose CPU backend has all the cluster's devices, of whi
 addressable. That backend is not the engine's, so their arrays and caches last through epochs.
 """
 
+import contextlib
+import contextvars
+import ctypes
 import dataclasses
 import gc
+import importlib
+import os
+import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,7 +24,10 @@ from jax.experimental.colocated_python import func_backend, obj_backend, seriali
 from jax.extend import backend
 
 from byway import _native
+from byway._envelope import Envelope, Settings, applied
 from byway._worker import engine, shards
+from byway._worker.modules import Importer
+from byway._worker.output import Output
 from byway._worker.shards import Loan, Spec
 
 # A shard's type, the cluster's id of its device, and its bytes or its strings.
@@ -27,20 +37,27 @@ type Shard = tuple[Spec, int, _native.SharedBytes | list[bytes]]
 @dataclasses.dataclass
 class _Session:
     number: int
-    functions: dict[int, Any] = dataclasses.field(default_factory=dict)
+    functions: dict[int, tuple[Settings, Any]] = dataclasses.field(default_factory=dict)
     # Its keys in JAX's process-wide stores of instances and of results.
     objects: set[int] = dataclasses.field(default_factory=set)
     results: set[int] = dataclasses.field(default_factory=set)
+    # The threads that run its functions, each with the number of interrupts before its call.
+    threads: dict[int, int] = dataclasses.field(default_factory=dict)
+
+
+_caller: contextvars.ContextVar[_Session | None] = contextvars.ContextVar("caller", default=None)
 
 
 class Host:
     """All sessions' functions and objects on this worker. There is one in a process."""
 
-    def __init__(self, place: _native.Place) -> None:
+    def __init__(self, place: _native.Place, send: Callable[[int, list[str]], None]) -> None:
         self._place = place
         self._sessions: dict[int, _Session] = {}
-        self._caller = threading.local()
-        self._unpickling = threading.RLock()
+        self._importing = threading.RLock()
+        self._interrupting = threading.Lock()
+        self._importer = Importer(place, _calling_session)
+        self._output = Output(send, _calling_session)
         client = engine.make_client(place)
         self._devices = sorted(client.devices(), key=lambda device: device.id)
         backend.register_backend_factory("cpu", lambda: client)
@@ -51,39 +68,64 @@ class Host:
     def call(
         self,
         session_number: int,
+        interrupts: int,
         function: int,
         pickle: bytes | None,
         inputs: list[list[Shard]],
         output_devices: list[list[int]],
     ) -> list[list[Loan | list[bytes]]]:
-        session = self._sessions.setdefault(session_number, _Session(session_number))
-        self._caller.session = session
-        try:
-            with self._unpickling:
+        with _explained(""), self._serving(session_number) as session:
+            with self._importing:
                 if function not in session.functions:
-                    session.functions[function] = serialization._deserialize(pickle or b"")
-            fun, in_tree, in_specs, _, out_specs, _ = session.functions[function]
+                    settings, contents = self._open(session, pickle or b"")
+                    with applied(settings):
+                        session.functions[function] = settings, serialization._deserialize(contents)
+                self._importer.give_turn(session.number)
+            settings, (fun, in_tree, in_specs, _, out_specs, _) = session.functions[function]
             is_wide = any(_needs_x64(spec.dtype) for spec in (*in_specs, *out_specs))
-            with jax.enable_x64(is_wide or jax.config.jax_enable_x64):
+            with applied(settings), jax.enable_x64(is_wide or jax.config.jax_enable_x64):
                 args, kwargs = in_tree.unflatten(map(self._to_array, in_specs, inputs))
-                results = jax.tree.leaves(fun(*args, **kwargs))
+                with self._interruptible(session, interrupts):
+                    results = jax.tree.leaves(fun(*args, **kwargs))
             if len(results) != len(out_specs):
                 raise ValueError(f"it returned {len(results)} arrays, not {len(out_specs)}")
             return list(map(self._to_shards, results, out_specs, output_devices))
-        except _native.ClusterError:
-            raise
-        except BaseException as error:  # noqa: BLE001
-            summary = traceback.format_exception_only(error)[-1].strip()
-            raise RuntimeError(f"{summary}\n\n{traceback.format_exc()}") from None
-        finally:
-            self._caller.session = None
+
+    def import_local(self, name: str) -> None:
+        """Imports a module that is installed here or is in the current folder, or a `.py` file."""
+        is_path = name.endswith(".py") or os.sep in name
+        path = Path(name).expanduser().absolute()
+        folder = str(path.parent if is_path else Path.cwd())
+        with _explained(f"cannot import {name} for --worker-import: "), self._importing:
+            sys.path.insert(0, folder)
+            try:
+                importlib.import_module(path.stem if is_path else name)
+            finally:
+                sys.path.remove(folder)
+
+    def import_shipped(self, session_number: int, request: bytes) -> None:
+        name = Envelope.open(request).contents.decode()
+        failure = f"worker {self._place.worker} cannot import {name}: "
+        with _explained(failure), self._serving(session_number) as session, self._importing:
+            settings, _ = self._open(session, request)
+            with applied(settings):
+                importlib.import_module(name)
 
     def drop(self, session: int, function: int) -> None:
         if known := self._sessions.get(session):
             known.functions.pop(function, None)
             gc.collect()
 
+    def interrupt(self, session: int, count: int) -> None:
+        """Raises `KeyboardInterrupt` in the calls from before the session's `count`th interrupt."""
+        if known := self._sessions.get(session):
+            with self._interrupting:
+                for thread in [thread for thread, own in known.threads.items() if own < count]:
+                    del known.threads[thread]
+                    _raise_in(thread, ctypes.py_object(KeyboardInterrupt))
+
     def end_session(self, number: int) -> None:
+        self.interrupt(number, sys.maxsize)
         if session := self._sessions.pop(number, None):
             session.functions.clear()
             gc.collect()
@@ -91,6 +133,38 @@ class Host:
                 obj_backend.SINGLETON_OBJECT_STORE._storage.pop(key, None)
             for key in session.results:
                 func_backend.SINGLETON_RESULT_STORE._storage.pop(key, None)
+            with self._importing:
+                self._importer.end_session(number)
+            gc.collect()
+
+    def _open(self, session: _Session, sealed: bytes) -> tuple[Settings, bytes]:
+        settings, manifest, contents = Envelope.open(sealed)
+        if manifest is not None:
+            self._importer.learn(session.number, manifest)
+            self._importer.give_turn(session.number)
+        return settings, contents
+
+    @contextlib.contextmanager
+    def _serving(self, number: int) -> Iterator[_Session]:
+        session = self._sessions.setdefault(number, _Session(number))
+        token = _caller.set(session)
+        try:
+            yield session
+        finally:
+            self._output.end_line()
+            _caller.reset(token)
+
+    @contextlib.contextmanager
+    def _interruptible(self, session: _Session, interrupts: int) -> Iterator[None]:
+        thread = threading.get_ident()
+        with self._interrupting:
+            session.threads[thread] = interrupts
+        try:
+            yield
+        finally:
+            with self._interrupting:
+                session.threads.pop(thread, None)
+                _raise_in(thread, None)
 
     def _to_array(self, spec: jax.ShapeDtypeStruct, parts: list[Shard]) -> jax.Array:
         arrays = []
@@ -153,17 +227,47 @@ class Host:
         get_or_create, push = objects.get_or_create, results.push
 
         def claim_and_create(key: int, initializer: Callable[[], Any]) -> Any:
-            session = getattr(self._caller, "session", None)
+            session = _caller.get()
             if session is not None and key not in session.objects:
                 self._place.claim(session.number, key)
                 session.objects.add(key)
             return get_or_create(key, initializer)
 
         def note_and_push(key: int, arrays: Any) -> None:
-            self._caller.session.results.add(key)
+            if session := _caller.get():
+                session.results.add(key)
+            # That of a call which was interrupted, and is now made again.
+            results._storage.pop(key, None)
             push(key, arrays)
 
         objects.get_or_create, results.push = claim_and_create, note_and_push
+
+
+def _calling_session() -> int | None:
+    session = _caller.get()
+    return None if session is None else session.number
+
+
+@contextlib.contextmanager
+def _explained(prefix: str) -> Iterator[None]:
+    """Only an exception's text reaches the user, so its traceback is put there."""
+    try:
+        yield
+    except _native.ClusterError:
+        raise
+    except BaseException as error:  # noqa: BLE001
+        report = traceback.TracebackException.from_exception(error)
+        summary = next(line for line in report.format_exception_only() if line[0] != " ").strip()
+        is_own = (frame.filename in (__file__, contextlib.__file__) for frame in report.stack)
+        report.stack[:] = [
+            frame for frame, own in zip(report.stack, is_own, strict=True) if not own
+        ]
+        raise RuntimeError(f"{prefix}{summary}\n\n{''.join(report.format())}") from None
+
+
+def _raise_in(thread: int, exception: object) -> None:
+    """It is raised when the thread next runs Python. `None` takes it back."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), exception)
 
 
 def _needs_x64(dtype: np.dtype[Any]) -> bool:

@@ -7,7 +7,7 @@ use byway_array::{ArraySpec, DeviceList};
 use byway_controller::{Array, Bodies, FeatureTask, WorkerSet};
 use byway_ifrt::ColocatedProgram;
 use byway_link::{
-    COLOCATED, ColocatedCall, ColocatedDrop, Error, Query, Result, SessionId, encode,
+    COLOCATED, ColocatedCall, ColocatedQuery, Error, Query, Result, SessionId, encode,
 };
 use parking_lot::Mutex;
 
@@ -85,7 +85,8 @@ impl Planner for Function {
         let present: Vec<u64> =
             copies.workers.iter().map(|w| seats[w.index()].incarnation).collect();
         let pickle = (*copies.holders.lock() != present).then(|| self.pickle.clone());
-        let body = encode(&ColocatedCall { function: copies.id, pickle });
+        let interrupts = plan.state.session(plan.session).script.interrupts.count;
+        let body = encode(&ColocatedCall { function: copies.id, pickle, interrupts });
         let task = FeatureTask {
             feature: COLOCATED.into(),
             label: self.name.clone(),
@@ -118,7 +119,7 @@ impl Drop for Function {
 impl Drop for Copies {
     fn drop(&mut self) {
         let (hub, workers) = (self.hub.clone(), self.workers.clone());
-        let body = encode(&ColocatedDrop { session: self.session, function: self.id });
+        let body = encode(&ColocatedQuery::Drop(self.session, self.id));
         tokio::spawn(async move {
             for &worker in workers.iter() {
                 drop(hub.query(worker, Query::Feature(COLOCATED.into(), body.clone())));

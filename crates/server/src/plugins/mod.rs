@@ -41,6 +41,7 @@ pub fn compile(hub: &Arc<Hub>, cluster: &Arc<Cluster>, text: &[u8]) -> Result<Bo
         "persistence_read_request" => {
             persistence::restore(persistence::single(parse(key, request)?))
         }
+        "fence_request" => Ok(Box::new(crate::script::Fence)),
         "reshard_request" => reshard::compile(parse(key, request)?),
         _ => Err(Error::new(Code::Unimplemented, format!("byway has no plugin for {key:?}"))),
     }

@@ -1,0 +1,164 @@
+"""`XLA_FLAGS` and the variables of XLA's libraries, set in a script whose XLA runs elsewhere.
+
+A flag for the compiler travels with each program, and dumps come back. Whatever only a worker's
+own environment can set gives a warning, unless the workers have it too.
+"""
+
+import functools
+import json
+import os
+import re
+import shlex
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax._src import compiler
+from jax._src.interpreters import mlir
+from jaxlib import _jax
+
+from byway import _native, _plugin
+from byway._mends import backend
+from byway._session import NUMBER, Session
+
+# Flags that name a file, which the controller drops, and flags that XLA reads as it starts or runs.
+_PROCESS_FLAG = re.compile(
+    r"^(?!xla_)|_(dump|dumping|dir|directory|file|filename|path|load"
+    r"|timeout|nccl|nvshmem|host_platform)(_|$)"
+)
+
+# The variables that the workers of each backend were started with.
+_environments: "weakref.WeakKeyDictionary[Any, dict[str, str]]" = weakref.WeakKeyDictionary()
+
+# Flags that XLA does not take for a single program.
+_refused: set[tuple[str, str]] = set()
+
+
+def install() -> None:
+    stock = compiler.backend_compile_and_load
+
+    def compile_and_load(
+        client: Any, module: Any, devices: Any, options: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if backend.address_of(client) is None:
+            return stock(client, module, devices, options, *args, **kwargs)
+        overrides, dump = _review(client, dict(options.env_option_overrides))
+        while True:
+            amended = _amend(options, overrides)
+            if "xla_dump_to" in dump:
+                _fetch_dump(backend.session_of(client), module, amended, dump)
+            try:
+                return stock(client, module, devices, amended, *args, **kwargs)
+            except jax.errors.JaxRuntimeError as error:
+                named = re.search(r"(?:compile|setting) option:? '?(\w+)", str(error))
+                if named is None or named[1] not in overrides:
+                    raise
+                value = overrides.pop(named[1])
+                _refused.add((named[1], value))
+                _warn(
+                    f"--{named[1]}={value} in XLA_FLAGS has no effect: XLA had read its flags, and "
+                    "does not take this one for a single program. Set it before JAX starts, or "
+                    "with --worker-env."
+                )
+
+    compiler.backend_compile_and_load = compile_and_load
+
+
+def adopt(client: Any) -> None:
+    _review(client, {})
+
+
+def _review(client: Any, explicit: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
+    """Warns of what cannot take effect. Gives the flags to add to a program, and those of dumps."""
+    if client not in _environments:
+        with suppress(_native.ClusterError):
+            _environments[client] = json.loads(backend.session_of(client).call("environment"))
+    theirs = _environments.get(client, os.environ)
+    for name in filter(_native.concerns_xla, list(os.environ)):
+        value = os.environ.get(name)
+        is_own_choice = name != "CUDA_VISIBLE_DEVICES" or value != _inherited().get(name)
+        if name != "XLA_FLAGS" and value != theirs.get(name) and is_own_choice:
+            _warn_unheard(f"{name}={value}", f"{name}={value}")
+    own, workers = _parse(os.environ.get("XLA_FLAGS", "")), _parse(theirs.get("XLA_FLAGS", ""))
+    flags = workers | own
+    dump = {k: _text(v) for k, v in {**flags, **explicit}.items() if k.startswith("xla_dump_")}
+    dump = {k: v for k, v in dump.items() if k == "xla_dump_to" or not k.endswith("_to")}
+    dump = dump if dump.get("xla_dump_to") else {}
+    # These are in each program's options already.
+    parsed = _parse(_plugin.first_xla_flags)
+    overrides = {}
+    for name, value in flags.items():
+        if name in dump or name in explicit:
+            continue
+        if not _PROCESS_FLAG.search(name):
+            if parsed.get(name) != value and (name, value) not in _refused:
+                overrides[name] = value
+        elif workers.get(name) != value:
+            _warn_unheard(f"--{name}={value} in XLA_FLAGS", f"XLA_FLAGS=--{name}={value}")
+    return overrides, dump
+
+
+def _amend(options: Any, overrides: Mapping[str, str]) -> Any:
+    if not overrides:
+        return options
+    amended = _jax.CompileOptions.ParseFromString(options.SerializeAsString())
+    added = [(name, _text(value)) for name, value in overrides.items()]
+    amended.env_option_overrides = [*added, *options.env_option_overrides]
+    return amended
+
+
+def _fetch_dump(session: Session, module: Any, options: Any, flags: Mapping[str, str]) -> None:
+    folder = Path(flags["xla_dump_to"]).expanduser()
+    words = [word.encode() for flag in flags.items() if flag[0] != "xla_dump_to" for word in flag]
+    entries = [mlir.module_to_bytecode(module), options.SerializeAsString(), *words]
+    try:
+        reply = session.call("dump", b"".join(NUMBER.pack(len(e)) + e for e in entries))
+        folder.mkdir(parents=True, exist_ok=True)
+        parts = _split(memoryview(reply))
+        for name, contents in zip(parts, parts, strict=True):
+            (folder / Path(os.fsdecode(bytes(name))).name).write_bytes(contents)
+    except (_native.ClusterError, OSError) as error:
+        _warn(f"cannot dump a program to {folder} for --xla_dump_to: {error}")
+
+
+def _split(rest: memoryview) -> Iterator[memoryview]:
+    while rest:
+        end = NUMBER.size + NUMBER.unpack_from(rest)[0]
+        yield rest[NUMBER.size : end]
+        rest = rest[end:]
+
+
+def _parse(flags: str) -> dict[str, str]:
+    try:
+        words = shlex.split(flags)
+    except ValueError:
+        words = flags.split()
+    pairs = (word[2:].partition("=") for word in words if word.startswith("--"))
+    return {name: value if equals else "true" for name, equals, value in pairs}
+
+
+def _text(value: object) -> str:
+    """As an override, XLA takes truth only in Python's spelling."""
+    return {"true": "True", "false": "False"}.get(str(value), str(value))
+
+
+@functools.cache
+def _inherited() -> dict[str, str]:
+    entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+
+
+def _warn_unheard(what: str, assignment: str) -> None:
+    remedy = f"--worker-env {shlex.quote(assignment)}"
+    if "host_platform_device_count" in what:
+        remedy = "--workers and --devices-per-worker, which not even --worker-env overrides"
+    _warn(f"{what} has no effect on the workers, which have started. Start byway with {remedy}.")
+
+
+@functools.cache
+def _warn(message: str) -> None:
+    warnings.warn(f"byway: {message}", RuntimeWarning, stacklevel=1)

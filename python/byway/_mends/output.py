@@ -1,0 +1,39 @@
+"""What the workers print for this client, passed on to its `sys.stderr`: a terminal or a cell."""
+
+import _thread
+import atexit
+import sys
+from contextlib import suppress
+from typing import Any
+
+from byway import _native, _session
+from byway._mends import backend
+
+
+def install() -> None:
+    atexit.register(drain)
+    _session.on_cell("post_execute", drain)
+
+
+def adopt(client: Any) -> None:
+    session = backend.session_of(client)
+    connection = _native.Connection(session.address)
+    connection.call("session.follow", session.secret)
+    # Jupyter would send all that a `threading.Thread` prints to the cell that started it.
+    _thread.start_new_thread(_relay, (connection, session.secret))
+
+
+def drain() -> None:
+    """Waits until what the workers have printed so far has been shown."""
+    if (client := backend.current()) is not None:
+        with suppress(_native.ClusterError):
+            backend.session_of(client).call("drain")
+
+
+def _relay(connection: _native.Connection, secret: bytes) -> None:
+    with suppress(_native.ClusterError):
+        while True:
+            text = connection.call("session.output", secret).decode()
+            with suppress(OSError, ValueError):
+                print(text, end="", file=sys.stderr, flush=True)
+    connection.close()

@@ -1,0 +1,45 @@
+"""Calls to the controller about one JAX session, which never wait behind that session."""
+
+import struct
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+from byway import _native
+
+NUMBER = struct.Struct("<Q")
+
+
+class Session:
+    """It does not keep its backend alive."""
+
+    def __init__(self, address: str, client: Any) -> None:
+        self.address = address
+        self.secret = NUMBER.pack(client.byway_session % 2**64)
+
+    def connect(self) -> "closing[_native.Connection]":
+        return closing(_native.Connection(self.address))
+
+    def call(self, name: str, body: bytes = b"") -> bytes:
+        """Makes the call `session.<name>`.
+
+        Raises:
+            ClusterError: It failed, or the session or the cluster has ended.
+        """
+        with self.connect() as connection:
+            return connection.call(f"session.{name}", self.secret + body)
+
+
+def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=target, name=f"byway-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def on_cell(event: str, callback: Callable[[], object]) -> None:
+    """In IPython, has `callback` called at the `pre_execute` or `post_execute` of each cell."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell is not None:
+        shell.events.register(event, callback)
