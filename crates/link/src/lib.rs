@@ -37,7 +37,7 @@ pub use gate::{Arrival, GREETING, Gate, Protocol, Stranger};
 pub use handshake::{Hello, Knock, MAGIC, Registration, Role, VERSION, Welcome};
 pub use ids::{BufferId, Epoch, OpId, ProgramId, SessionId, Topology, WorkerId};
 pub use message::{
-    Attribute, Command, DeviceInfo, Launch, PeerMessage, Query, Question, Report, Stats,
+    Attribute, Command, DeviceInfo, Launch, PeerMessage, Query, Question, Report, Seal, Stats,
 };
 pub use outbox::Outbox;
 pub use output::{LogLine, LogRequest, Output};

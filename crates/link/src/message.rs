@@ -194,4 +194,34 @@ pub enum PeerMessage {
     Forget(OpId, u64),
     /// The payload is the piece with this tag.
     Piece(OpId, u64),
+    /// The holder's first message, by which an asker finds out whether it can read its memory.
+    Invite(Seal),
+    /// The asker can, and wants large pieces lent.
+    Accept,
+    /// The piece with this tag lies in the holder's memory until it is returned.
+    Lent {
+        /// Its op.
+        op: OpId,
+        /// Its tag.
+        tag: u64,
+        /// Where it starts.
+        address: usize,
+        /// Its size.
+        len: usize,
+    },
+    /// The asker has copied a piece that was lent.
+    Return(OpId, u64),
+}
+
+/// A random number in a worker's memory.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Seal {
+    /// Where the process id has its meaning.
+    pub machine: String,
+    /// The worker's process.
+    pub pid: u32,
+    /// Where the number is.
+    pub address: usize,
+    /// The number.
+    pub value: u64,
 }

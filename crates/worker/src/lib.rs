@@ -13,6 +13,7 @@ mod host_io;
 mod join;
 mod launch;
 mod meter;
+mod neighbour;
 mod node;
 mod peers;
 mod programs;

@@ -4,19 +4,20 @@
 //! when it is. So neither side ever holds bytes that no task wants.
 
 use std::collections::hash_map::Entry;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::convert::Infallible;
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use byway_link::{
-    Arrival, Credentials, Error, Gate, INLINE_BYTES, Inbox, OpId, Outbox, PeerMessage, Question,
-    Result, Role, WorkerId,
+    Arrival, Credentials, Error, Gate, Inbox, OpId, Outbox, PeerMessage, Question, Result, Role,
+    WorkerId,
 };
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::{OnceCell, oneshot};
 
 use crate::Uplink;
+use crate::neighbour::{self, Lender, Neighbour};
 
 type Tag = (OpId, u64);
 type Awaited = FxHashMap<Tag, oneshot::Sender<Bytes>>;
@@ -30,9 +31,8 @@ pub struct Peers {
 
 /// Whichever of a request and its piece came first.
 enum Meeting {
-    /// With the number of the asker's connection.
-    Wanted(u64, Outbox),
-    Offered(oneshot::Sender<Outbox>),
+    Wanted(Arc<Lender>),
+    Offered(oneshot::Sender<Arc<Lender>>),
 }
 
 /// A connection to a worker that has pieces for this one.
@@ -67,13 +67,12 @@ impl Peers {
         if let Some(credentials) = credentials {
             let _ = self.credentials.set(credentials);
         }
-        let (peers, count) = (self.clone(), AtomicU64::new(0));
-        tokio::spawn(
-            gate.serve(move |arrival| peers.clone().greet(count.fetch_add(1, Relaxed), arrival)),
-        );
+        neighbour::admit_siblings();
+        let peers = self.clone();
+        tokio::spawn(gate.serve(move |arrival| peers.clone().greet(arrival)));
     }
 
-    async fn greet(self: Arc<Self>, number: u64, arrival: Arrival) {
+    async fn greet(self: Arc<Self>, arrival: Arrival) {
         let Arrival::Link(knock) = arrival else { return };
         if knock.role != Role::Peer {
             let why = format!("that is worker {}, not the controller", self.uplink.worker());
@@ -81,7 +80,7 @@ impl Peers {
         }
         if let Ok(stream) = knock.admit().await {
             let (inbox, outbox) = stream.into_link();
-            self.take_requests(number, inbox, outbox).await;
+            self.take_requests(inbox, Arc::new(Lender::new(outbox))).await;
         }
     }
 
@@ -95,19 +94,13 @@ impl Peers {
         let (sender, asker) = oneshot::channel();
         let _withdraw = Finally(|| drop(self.meetings.lock().remove(&(op, tag))));
         let earlier = self.meetings.lock().insert((op, tag), Meeting::Offered(sender));
-        let outbox = match earlier {
-            Some(Meeting::Wanted(_, outbox)) => outbox,
+        let lender = match earlier {
+            Some(Meeting::Wanted(lender)) => lender,
             _ => {
                 asker.await.map_err(|_| Error::invalid(format!("piece {tag} was offered twice")))?
             }
         };
-        let (message, piece) = (PeerMessage::Piece(op, tag), piece.await?);
-        if piece.len() <= INLINE_BYTES {
-            outbox.send_with(&message, &piece);
-            return Ok(());
-        }
-        let sent = outbox.send_bulk(&message, piece).await;
-        sent.map_err(|error| Error::secondary(format!("cannot send to another worker: {error}")))
+        lender.send(op, tag, piece.await?).await
     }
 
     /// Safe to cancel.
@@ -144,31 +137,26 @@ impl Peers {
     async fn connect(&self, worker: WorkerId) -> Result<Link> {
         let address = self.uplink.ask(Question::Locate(worker)).await?;
         let address = String::from_utf8_lossy(&address).parse()?;
-        let (mut inbox, outbox) =
+        let (inbox, outbox) =
             byway_link::connect(&address, Role::Peer, self.credentials.get()).await?;
         let awaited = Arc::new(Mutex::new(Some(Awaited::default())));
-        let waiting = awaited.clone();
+        let (waiting, replies) = (awaited.clone(), outbox.clone());
         let reader = tokio::spawn(async move {
-            while let Ok(frame) = inbox.next().await {
-                if let PeerMessage::Piece(op, tag) = frame.message
-                    && let Some(asker) =
-                        waiting.lock().as_mut().and_then(|all| all.remove(&(op, tag)))
-                {
-                    let _ = asker.send(frame.payload);
-                }
-            }
+            let Err(error) = take_pieces(inbox, &replies, &waiting).await;
+            tracing::debug!("the link to worker {worker} has ended: {error}");
+            replies.abort();
             *waiting.lock() = None;
         });
         Ok(Link { outbox, awaited, reader: reader.abort_handle() })
     }
 
-    async fn take_requests(&self, number: u64, mut inbox: Inbox, outbox: Outbox) {
+    async fn take_requests(&self, mut inbox: Inbox, lender: Arc<Lender>) {
         while let Ok(frame) = inbox.next().await {
             let mut meetings = self.meetings.lock();
             match frame.message {
                 PeerMessage::Want(op, tag) => match meetings.remove(&(op, tag)) {
-                    Some(Meeting::Offered(holder)) => _ = holder.send(outbox.clone()),
-                    _ => _ = meetings.insert((op, tag), Meeting::Wanted(number, outbox.clone())),
+                    Some(Meeting::Offered(holder)) => _ = holder.send(lender.clone()),
+                    _ => _ = meetings.insert((op, tag), Meeting::Wanted(lender.clone())),
                 },
                 PeerMessage::Forget(op, tag) => {
                     if let Entry::Occupied(entry) = meetings.entry((op, tag))
@@ -177,13 +165,41 @@ impl Peers {
                         entry.remove();
                     }
                 }
-                PeerMessage::Piece(..) => break,
+                PeerMessage::Accept => lender.accepted(),
+                PeerMessage::Return(op, tag) => lender.returned(op, tag),
+                _ => break,
             }
         }
-        outbox.abort();
-        self.meetings
-            .lock()
-            .retain(|_, m| !matches!(m, Meeting::Wanted(from, _) if *from == number));
+        lender.close();
+        let is_its = |m: &Meeting| matches!(m, Meeting::Wanted(by) if Arc::ptr_eq(by, &lender));
+        self.meetings.lock().retain(|_, meeting| !is_its(meeting));
+    }
+}
+
+async fn take_pieces(
+    mut inbox: Inbox,
+    outbox: &Outbox,
+    awaited: &Mutex<Option<Awaited>>,
+) -> Result<Infallible> {
+    let mut neighbour = None;
+    loop {
+        let frame = inbox.next().await?;
+        let (key, piece) = match (frame.message, neighbour) {
+            (PeerMessage::Invite(seal), _) => {
+                neighbour = Neighbour::accept(seal).inspect(|_| outbox.send(&PeerMessage::Accept));
+                continue;
+            }
+            (PeerMessage::Piece(op, tag), _) => ((op, tag), frame.payload),
+            (PeerMessage::Lent { op, tag, address, len }, Some(neighbour)) => {
+                let piece = neighbour.copy(address, len).await?;
+                outbox.send(&PeerMessage::Return(op, tag));
+                ((op, tag), piece)
+            }
+            (other, _) => return Err(Error::invalid(format!("a holder has sent {other:?}"))),
+        };
+        if let Some(asker) = awaited.lock().as_mut().and_then(|all| all.remove(&key)) {
+            let _ = asker.send(piece);
+        }
     }
 }
 

@@ -1,0 +1,169 @@
+//! Pieces between workers on one machine: the asker copies them straight out of the holder's memory.
+//!
+//! That is one copy where a socket makes two, and the holder's core stays free. If the system does
+//! not allow it, the pieces go through the socket.
+
+use std::io::IoSliceMut;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+
+use bytes::Bytes;
+use byway_link::{
+    AlignedBuf, CHUNK_BYTES, Error, INLINE_BYTES, OpId, Outbox, PeerMessage, Result, Seal,
+};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::sync::oneshot;
+
+use crate::blocking;
+
+/// The kernel copies less than 2 GiB in one call.
+const STEP_BYTES: usize = 1 << 30;
+
+/// The same for all processes that share a kernel, its process ids and its network.
+static MACHINE: LazyLock<Option<String>> = LazyLock::new(|| {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    let namespace = |kind| std::fs::read_link(format!("/proc/self/ns/{kind}")).ok();
+    Some(format!("{boot} {:?} {:?}", namespace("pid")?, namespace("net")?))
+});
+
+/// The holder's end of a connection from an asker.
+pub struct Lender {
+    outbox: Outbox,
+    /// Random while the loans are valid. An asker reads it after each piece.
+    seal: Box<AtomicU64>,
+    is_neighbour: AtomicBool,
+    /// `None` once the connection has ended.
+    loans: Mutex<Option<FxHashMap<(OpId, u64), Loan>>>,
+}
+
+/// The bytes, which stay also if their task is cancelled, and what tells that task of their return.
+type Loan = (Bytes, oneshot::Sender<()>);
+
+impl Lender {
+    /// Invites the asker to read this process's memory.
+    pub fn new(outbox: Outbox) -> Self {
+        let value = getrandom::u64().unwrap_or_default();
+        let seal = Box::new(AtomicU64::new(value));
+        if let Some(machine) = MACHINE.clone().filter(|_| value != 0) {
+            let (pid, address) = (std::process::id(), seal.as_ptr().expose_provenance());
+            outbox.send(&PeerMessage::Invite(Seal { machine, pid, address, value }));
+        }
+        Self {
+            outbox,
+            seal,
+            is_neighbour: false.into(),
+            loans: Mutex::new(Some(Default::default())),
+        }
+    }
+
+    /// Notes that the asker has accepted.
+    pub fn accepted(&self) {
+        self.is_neighbour.store(true, SeqCst);
+    }
+
+    /// Waits until a piece has left this process. Safe to cancel.
+    pub async fn send(&self, op: OpId, tag: u64, piece: Bytes) -> Result<()> {
+        let broken = || Error::secondary("cannot send to another worker: the connection closed");
+        if piece.len() <= INLINE_BYTES {
+            self.outbox.send_with(&PeerMessage::Piece(op, tag), &piece);
+            return Ok(());
+        }
+        if !self.is_neighbour.load(SeqCst) {
+            let sent = self.outbox.send_bulk(&PeerMessage::Piece(op, tag), piece);
+            return sent.await.map_err(|_| broken());
+        }
+        let (address, len) = (piece.as_ptr().expose_provenance(), piece.len());
+        let (done, returned) = oneshot::channel();
+        self.loans.lock().as_mut().ok_or_else(broken)?.insert((op, tag), (piece, done));
+        self.outbox.send(&PeerMessage::Lent { op, tag, address, len });
+        returned.await.map_err(|_| broken())
+    }
+
+    pub fn returned(&self, op: OpId, tag: u64) {
+        let loan = self.loans.lock().as_mut().and_then(|loans| loans.remove(&(op, tag)));
+        loan.map(|(_, done)| done.send(()));
+    }
+
+    /// Ends the connection and its loans. An asker that is still reading finds the seal broken.
+    pub fn close(&self) {
+        self.outbox.abort();
+        self.seal.store(0, SeqCst);
+        *self.loans.lock() = None;
+    }
+}
+
+/// A holder whose memory this process can read.
+#[derive(Clone, Copy)]
+pub struct Neighbour {
+    pid: Pid,
+    seal: (usize, u64),
+}
+
+impl Neighbour {
+    pub fn accept(Seal { machine, pid, address, value }: Seal) -> Option<Self> {
+        let neighbour = Self { pid: Pid::from_raw(pid.try_into().ok()?), seal: (address, value) };
+        (Some(machine) == *MACHINE && neighbour.is_sealed()).then_some(neighbour)
+    }
+
+    /// A copy of a piece that it has lent.
+    pub async fn copy(self, address: usize, len: usize) -> Result<Bytes> {
+        let copy = move || {
+            let mut piece = AlignedBuf::to_overwrite(len)?;
+            let mut steps = piece.chunks_mut(STEP_BYTES).zip((address..).step_by(STEP_BYTES));
+            match steps.all(|(step, from)| self.read(from, step)) && self.is_sealed() {
+                true => Ok(piece.freeze()),
+                false => Err(Error::secondary("another worker's memory has gone")),
+            }
+        };
+        if len <= CHUNK_BYTES { copy() } else { blocking(copy).await }
+    }
+
+    fn is_sealed(self) -> bool {
+        let mut value = [0; 8];
+        self.read(self.seal.0, &mut value) && u64::from_ne_bytes(value) == self.seal.1
+    }
+
+    fn read(self, base: usize, into: &mut [u8]) -> bool {
+        let len = into.len();
+        process_vm_readv(self.pid, &mut [IoSliceMut::new(into)], &[RemoteIoVec { base, len }])
+            == Ok(len)
+    }
+}
+
+/// Where Yama lets only ancestors read a process, lets the other children of its parent do so too.
+#[allow(unsafe_code)]
+pub fn admit_siblings() {
+    // SAFETY: the call takes two numbers, and changes no memory. It fails where there is no Yama.
+    unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::getppid() as libc::c_ulong) };
+}
+
+#[cfg(test)]
+mod tests {
+    use byway_link::FrameReader;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_loan_outlives_its_task_and_cannot_be_read_once_the_connection_has_ended() {
+        let (near, far) = tokio::io::duplex(1 << 10);
+        let (lender, mut inbox) = (Lender::new(Outbox::new(near)), FrameReader::new(far, 1 << 10));
+        let mut next = async || inbox.next::<PeerMessage>().await.unwrap().message;
+        let PeerMessage::Invite(seal) = next().await else { panic!("no invitation") };
+        assert!(Neighbour::accept(Seal { machine: "another".into(), ..seal.clone() }).is_none());
+        let neighbour = Neighbour::accept(seal).unwrap();
+        lender.accepted();
+
+        let piece: Bytes = (0..3 * CHUNK_BYTES).map(|n| (n % 251) as u8).collect();
+        let cancelled =
+            futures_util::FutureExt::now_or_never(lender.send(OpId(1), 2, piece.clone()));
+        assert!(cancelled.is_none() && !piece.is_unique());
+        let PeerMessage::Lent { address, len, .. } = next().await else { panic!("no loan") };
+        assert_eq!(neighbour.copy(address, len).await.unwrap(), piece);
+
+        lender.close();
+        assert!(piece.is_unique() && neighbour.copy(address, len).await.is_err());
+    }
+}
