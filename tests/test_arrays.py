@@ -82,12 +82,13 @@ def test_any_numpy_view_uploads(mesh, name):
 
 
 @pytest.mark.parametrize("upload", [jax.device_put, jax.jit(lambda x: x + 0)], ids=["put", "jit"])
-def test_changing_the_source_after_the_call_changes_nothing(upload):
-    source, results = np.zeros(1 << 20, np.float32), []
-    for step in range(8):
+@pytest.mark.parametrize(("size", "steps"), [(1 << 20, 8), (1 << 24, 3)], ids=["copied", "lent"])
+def test_changing_the_source_after_the_call_changes_nothing(upload, size, steps):
+    source, results = np.zeros(size, np.float32), []
+    for step in range(steps):
         source[:] = step
         results.append(upload(source))
-    assert [(float(x.min()), float(x.max())) for x in results] == [(n, n) for n in range(8)]
+    assert [(float(x.min()), float(x.max())) for x in results] == [(n, n) for n in range(steps)]
 
 
 @pytest.mark.parametrize("spec", [(None, ("w", "d")), (None, "w"), ()])

@@ -10,11 +10,21 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::{getpid, getppid};
 
+/// glibc keeps only 7 freed blocks of each size at hand, and a launch frees and allocates several
+/// for each of its arrays. And XLA's large buffers are several times cheaper to touch in huge pages.
+const MALLOC_TUNABLES: &str = "glibc.malloc.tcache_count=2048:glibc.malloc.hugetlb=1";
+
 /// A `byway` subcommand in a process group of its own, which a terminal's Ctrl-C does not reach.
 /// `-P` keeps the user's folder, whose files could hide real modules, off the import path.
 pub fn byway(python: &Path, subcommand: &str) -> Command {
     let mut command = Command::new(python);
     command.args(["-P", "-m", "byway", subcommand]).process_group(0);
+    let tunables = match std::env::var("GLIBC_TUNABLES") {
+        // The last setting of each name holds.
+        Ok(own) => format!("{MALLOC_TUNABLES}:{own}"),
+        Err(_) => MALLOC_TUNABLES.into(),
+    };
+    command.env("GLIBC_TUNABLES", tunables);
     // A process outside the foreground group must still be able to write to the terminal.
     ignore(&mut command, &[Signal::SIGTTOU]);
     command

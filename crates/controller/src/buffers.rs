@@ -13,22 +13,36 @@ use rustc_hash::FxHashMap;
 use crate::Action;
 use crate::placement::{Placement, WorkerSet};
 
-pub struct Buffer {
+/// Where a buffer's shards are and what each is. All launches of a program share its results' forms.
+pub struct Form {
     pub placement: Arc<Placement>,
     pub spec: ShardSpec,
-    state: State,
+}
+
+/// There is one for each result of each launch, so it is kept small.
+pub struct Buffer {
+    pub form: Arc<Form>,
+    /// The op that has yet to make it.
+    producer: Option<OpId>,
     /// Whether the workers have heard of it.
     placed: bool,
     whole_holds: u32,
+    rare: Option<Box<Rare>>,
+}
+
+/// What most buffers never have.
+#[derive(Default)]
+struct Rare {
+    error: Option<Error>,
     shard_holds: FxHashMap<DeviceId, u32>,
     /// The workers that were lost with some of its shards.
     lost: Vec<(WorkerId, Error)>,
 }
 
-enum State {
-    Pending(OpId),
-    Ready,
-    Failed(Error),
+impl Buffer {
+    fn rare(&mut self) -> &mut Rare {
+        self.rare.get_or_insert_default()
+    }
 }
 
 #[derive(Default)]
@@ -50,44 +64,44 @@ impl Buffers {
         self.next
     }
 
-    /// A buffer that someone holds.
-    pub fn held(&self, id: BufferId) -> &Buffer {
-        &self.live[&id]
+    /// The form of a buffer that someone holds.
+    pub fn held(&self, id: BufferId) -> &Form {
+        &self.live[&id].form
     }
 
     /// Adds a buffer, held by its producer.
-    pub fn create(&mut self, producer: OpId, placement: Arc<Placement>, spec: ShardSpec) {
-        let buffer = Buffer {
-            placement,
-            spec,
-            state: State::Pending(producer),
-            placed: false,
-            whole_holds: 1,
-            shard_holds: FxHashMap::default(),
-            lost: Vec::new(),
-        };
+    pub fn create(&mut self, producer: OpId, form: Arc<Form>) {
+        let buffer =
+            Buffer { form, producer: Some(producer), placed: false, whole_holds: 1, rare: None };
         self.live.insert(self.next, buffer);
         self.next = self.next.nth(1);
     }
 
     /// Ends the producer's hold, when it is sent or when it is clear that it never will be.
     pub fn hand_over(&mut self, id: BufferId, sent: bool) {
-        self.held_mut(id).placed = sent;
-        self.release(&Shards::Whole(id));
+        let buffer = self.held_mut(id);
+        buffer.placed = sent;
+        buffer.whole_holds -= 1;
+        if buffer.whole_holds == 0 {
+            self.collect(id, None);
+        }
     }
 
     /// Records how a buffer's producer ended, if anyone still cares.
     pub fn settle(&mut self, id: BufferId, error: Option<&Error>) {
         if let Some(buffer) = self.live.get_mut(&id) {
-            buffer.state = error.cloned().map_or(State::Ready, State::Failed);
+            buffer.producer = None;
+            if let Some(error) = error {
+                buffer.rare().error = Some(error.clone());
+            }
         }
     }
 
     pub fn lose(&mut self, worker: WorkerId, error: &Error) {
         for buffer in self.live.values_mut() {
-            let was_there = buffer.placement.workers.binary_search(&worker).is_ok();
-            if was_there && buffer.lost.iter().all(|(lost, _)| *lost != worker) {
-                buffer.lost.push((worker, error.clone()));
+            let was_there = buffer.form.placement.workers.binary_search(&worker).is_ok();
+            if was_there && buffer.rare().lost.iter().all(|(lost, _)| *lost != worker) {
+                buffer.rare().lost.push((worker, error.clone()));
             }
         }
     }
@@ -100,15 +114,12 @@ impl Buffers {
         producers: &mut Vec<OpId>,
     ) -> Result<()> {
         let mut visit = |id, device: Option<DeviceId>| {
-            let buffer = self.held(id);
-            match &buffer.state {
-                State::Failed(error) => return Err(error.clone()),
-                State::Pending(op) if producers.last() != Some(op) => producers.push(*op),
-                _ => {}
-            }
+            let buffer = &self.live[&id];
+            producers.extend(buffer.producer.filter(|op| producers.last() != Some(op)));
+            let Some(rare) = &buffer.rare else { return Ok(()) };
             let hit = |worker| device.is_none_or(|device| map.worker(device) == Some(worker));
-            let loss = buffer.lost.iter().find(|(worker, _)| hit(*worker));
-            loss.map_or(Ok(()), |(_, error)| Err(error.clone()))
+            let loss = rare.lost.iter().find(|(worker, _)| hit(*worker)).map(|loss| &loss.1);
+            rare.error.as_ref().or(loss).cloned().map_or(Ok(()), Err)
         };
         match shards {
             Shards::Whole(id) => visit(*id, None),
@@ -121,7 +132,8 @@ impl Buffers {
             Shards::Whole(id) => self.held_mut(*id).whole_holds += 1,
             Shards::Picked(picks) => {
                 for pick in picks.iter() {
-                    *self.held_mut(pick.buffer).shard_holds.entry(pick.device).or_default() += 1;
+                    let holds = &mut self.held_mut(pick.buffer).rare().shard_holds;
+                    *holds.entry(pick.device).or_default() += 1;
                 }
             }
         }
@@ -130,12 +142,15 @@ impl Buffers {
     pub fn release(&mut self, shards: &Shards) {
         match shards {
             Shards::Whole(id) => {
-                self.held_mut(*id).whole_holds -= 1;
-                self.collect(*id, None);
+                let buffer = self.held_mut(*id);
+                buffer.whole_holds -= 1;
+                if buffer.whole_holds == 0 {
+                    self.collect(*id, None);
+                }
             }
             Shards::Picked(picks) => {
                 for pick in picks.iter() {
-                    let holds = &mut self.held_mut(pick.buffer).shard_holds;
+                    let holds = &mut self.held_mut(pick.buffer).rare().shard_holds;
                     let count = holds.get_mut(&pick.device).expect("the shard is held");
                     *count -= 1;
                     if *count == 0 {
@@ -179,20 +194,21 @@ impl Buffers {
 
     /// Frees what nobody holds, after the last hold on one shard, or any hold on all, has ended.
     fn collect(&mut self, id: BufferId, shard: Option<DeviceId>) {
-        let buffer = self.held(id);
+        let buffer = &self.live[&id];
         if buffer.whole_holds > 0 {
             return;
         }
-        let (workers, placed) = (buffer.placement.workers.clone(), buffer.placed);
-        if buffer.shard_holds.is_empty() {
+        let (workers, placed) = (buffer.form.placement.workers.clone(), buffer.placed);
+        let Some(rare) = buffer.rare.as_ref().filter(|rare| !rare.shard_holds.is_empty()) else {
             self.live.remove(&id);
-            self.freed.extend(placed.then_some((workers, id)));
-        } else if placed {
+            return self.freed.extend(placed.then_some((workers, id)));
+        };
+        if placed {
             let unheld: Vec<DeviceId> = match shard {
                 Some(device) => vec![device],
                 None => {
-                    let devices = buffer.placement.devices.iter().copied();
-                    devices.filter(|device| !buffer.shard_holds.contains_key(device)).collect()
+                    let devices = buffer.form.placement.devices.iter().copied();
+                    devices.filter(|device| !rare.shard_holds.contains_key(device)).collect()
                 }
             };
             match self.trimmed.last_mut() {

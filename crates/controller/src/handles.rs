@@ -14,7 +14,10 @@ impl Controller {
             Some(None) => Err(Error::invalid("the array has been deleted or donated")),
             None => Err(unknown(*handle)),
         };
-        handles.iter().map(find).collect()
+        // Collecting results would grow the list step by step.
+        let mut arrays = Vec::with_capacity(handles.len());
+        handles.iter().try_for_each(|handle| find(handle).map(|array| arrays.push(array)))?;
+        Ok(arrays)
     }
 
     /// Whether an array was deleted or donated.
@@ -43,13 +46,15 @@ impl Controller {
             ))),
         });
         let mut outcome = arrays.as_ref().map(|_| ()).map_err(Error::clone);
-        for (index, &handle) in handles.iter().enumerate() {
+        let mut arrays = arrays.map(Vec::into_iter);
+        for &handle in handles {
+            let entry = arrays.as_mut().map_err(|error| error.clone());
+            let entry = entry.map(|arrays| arrays.next().expect("the lengths were compared"));
             let std::collections::hash_map::Entry::Vacant(vacant) = session.arrays.entry(handle)
             else {
                 outcome = Err(Error::invalid(format!("array handle {handle} is already in use")));
                 continue;
             };
-            let entry = arrays.as_ref().map(|arrays| arrays[index].clone()).map_err(Error::clone);
             if let Ok(array) = &entry {
                 self.buffers.hold(&array.shards);
             }

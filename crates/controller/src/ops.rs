@@ -6,10 +6,10 @@
 
 use std::sync::Arc;
 
-use byway_array::ShardSpec;
 use byway_link::{BufferId, Error, OpId, ProgramId, Result, SessionId, Shards, Work, WorkerId};
 use rustc_hash::FxHashMap;
 
+use crate::buffers::Form;
 use crate::failure::client_gone;
 use crate::placement::{Placement, WorkerSet};
 use crate::{Action, Array, Controller};
@@ -86,7 +86,7 @@ pub struct Draft {
     pub kind: Kind,
     pub workers: WorkerSet,
     pub inputs: Vec<Shards>,
-    pub outputs: Vec<(Arc<Placement>, ShardSpec)>,
+    pub outputs: Vec<Arc<Form>>,
     pub orders: Orders,
 }
 
@@ -207,9 +207,7 @@ impl Controller {
             committed: false,
             waits: Vec::new(),
         };
-        for (placement, spec) in outputs {
-            self.buffers.create(id, placement, spec);
-        }
+        outputs.into_iter().for_each(|form| self.buffers.create(id, form));
         self.ops.live.insert(id, op);
         if blockers == 0 {
             self.queue.unblocked.push_back(id);

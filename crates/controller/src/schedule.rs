@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use byway_array::ArraySpec;
 use byway_link::{
-    Command, Epoch, Launch, OpId, Program, ProgramId, Result, Shards, Task, WorkerId,
+    Command, Epoch, Launch, OpId, Port, Program, ProgramId, Result, Shards, Task, WorkerId,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::buffers::Form;
 use crate::ops::{Kind, Op, Orders, Stage};
 use crate::placement::{Placement, WorkerSet};
 use crate::{Action, Controller};
@@ -24,6 +25,7 @@ pub struct LoadedProgram {
     pub label: Arc<str>,
     pub placement: Arc<Placement>,
     pub results: Arc<[Arc<ArraySpec>]>,
+    pub forms: Vec<Arc<Form>>,
     /// Its executable, and its unfinished launches.
     holds: usize,
     /// Those of its workers that have not been sent it.
@@ -64,8 +66,11 @@ impl Controller {
         let placement = self.placements.of(&program.source.devices)?;
         let id = ProgramId(self.next_id());
         let (label, unaware) = (program.signature.name.as_str().into(), placement.workers.to_vec());
+        let form = |port: &Port| Form { placement: placement.clone(), spec: port.spec.clone() };
+        let forms = program.signature.results.iter().map(form).map(Arc::new).collect();
+        let (holds, micros) = (1, None);
         let loaded =
-            LoadedProgram { program, label, placement, results, holds: 1, unaware, micros: None };
+            LoadedProgram { program, label, placement, results, forms, holds, unaware, micros };
         self.programs.insert(id, loaded);
         Ok(id)
     }

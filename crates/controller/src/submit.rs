@@ -9,6 +9,7 @@ use byway_link::{
     Error, NewBuffer, OpId, Part, ProgramId, Result, SessionId, Shards, Work, WorkerId,
 };
 
+use crate::buffers::Form;
 use crate::ops::{Draft, Kind, Orders};
 use crate::placement::WorkerSet;
 use crate::{Array, Controller};
@@ -87,11 +88,7 @@ impl Controller {
             label: loaded.label.clone(),
             workers: placement.workers.clone(),
             inputs: args.into_iter().map(|arg| arg.shards).collect(),
-            outputs: signature
-                .results
-                .iter()
-                .map(|p| (placement.clone(), p.spec.clone()))
-                .collect(),
+            outputs: loaded.forms.clone(),
             kind: Kind::Launch { program, collective: signature.collective, placement },
             orders: Orders::None,
         };
@@ -118,7 +115,7 @@ impl Controller {
             label: "upload".into(),
             workers: placement.workers.clone(),
             inputs: Vec::new(),
-            outputs: vec![(placement, spec.shard_spec()?)],
+            outputs: vec![Arc::new(Form { placement, spec: spec.shard_spec()? })],
             kind: Kind::Upload,
             orders: Orders::Shared(Work::Upload { parts }),
         };
@@ -176,7 +173,7 @@ impl Controller {
             if placement.workers.iter().any(|worker| workers.binary_search(worker).is_err()) {
                 return Err(Error::invalid(format!("{label} has a result where it does not run")));
             }
-            buffers.push((placement, spec.shard_spec()?));
+            buffers.push(Arc::new(Form { placement, spec: spec.shard_spec()? }));
         }
         let inputs = inputs.into_iter().map(|input| input.shards).collect();
         let draft = Draft {

@@ -7,6 +7,7 @@ use byway_array::{ArraySpec, DType, Piece, Region, Shape, Tiling, plan_reshard};
 use byway_link::{Build, Code, Error, Origin, Result, Send, SessionId, Work, WorkerId};
 use rustc_hash::FxHashMap;
 
+use crate::buffers::Form;
 use crate::ops::{Draft, Kind, Orders};
 use crate::{Array, Controller};
 
@@ -120,7 +121,10 @@ impl Controller {
             label: "transfer".into(),
             workers: orders.keys().copied().collect(),
             inputs: vec![self.pick(read.into_iter().map(|shard| array.shard(shard)).collect())],
-            outputs: vec![(self.placements.of(to.devices())?, new)],
+            outputs: vec![Arc::new(Form {
+                placement: self.placements.of(to.devices())?,
+                spec: new,
+            })],
             kind: Kind::Transfer,
             orders: Orders::Each(
                 orders

@@ -17,6 +17,9 @@ use crate::errors::with_python;
 use crate::memory::{self, SharedBytes};
 use crate::{gloo, hlo};
 
+/// A shard up to this size is copied sooner than it is borrowed.
+const COPIED_BYTES: usize = 16 << 10;
+
 pub struct JaxEngine {
     /// `None` only while it is being dropped.
     object: Option<Py<PyAny>>,
@@ -151,8 +154,17 @@ impl Engine for JaxEngine {
             return Ok(Bytes::new());
         }
         let is_dense = port.layout.is_none() && !port.spec.dtype.is_packed();
-        let args = (object(array), shard, memory::spec(&port.spec), is_dense);
-        with_python(|py| memory::borrow(&self.call(py, "lend", args)?))
+        let is_small = is_dense && self.own_memory.is_none() && port.spec.bytes() <= COPIED_BYTES;
+        with_python(|py| {
+            let array = object(array).bind(py);
+            // An array of several shards offers no buffer, nor does one of bfloat16.
+            let copy = (is_small && shard == 0).then(|| memory::copy(array, port.spec.bytes()));
+            if let Some(copy) = copy.flatten() {
+                return Ok(copy);
+            }
+            let args = (array, shard, memory::spec(&port.spec), is_dense);
+            memory::borrow(&self.call(py, "lend", args)?)
+        })
     }
 
     fn assemble(&self, spec: &ShardSpec, shards: &[(Handle, usize)]) -> Result<Handle> {

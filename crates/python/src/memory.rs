@@ -3,6 +3,8 @@
 
 use bytes::Bytes;
 use byway_array::ShardSpec;
+use byway_link::AlignedBuf;
+use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -47,4 +49,17 @@ impl AsRef<[u8]> for Lent {
 pub fn borrow(loan: &Bound<'_, PyAny>) -> PyResult<Bytes> {
     let (_owner, address, len) = loan.extract()?;
     Ok(if len == 0 { Bytes::new() } else { Bytes::from_owner(Lent { _owner, address, len }) })
+}
+
+/// A copy of an object's bytes, if it offers this many, densely, through the buffer protocol.
+pub fn copy(object: &Bound<'_, PyAny>, len: usize) -> Option<Bytes> {
+    let buffer = PyUntypedBuffer::get(object).ok()?;
+    let fits = buffer.is_c_contiguous() && buffer.len_bytes() == len;
+    // SAFETY: the buffer is `len` bytes without gaps, and stays valid until it is released.
+    let bytes =
+        fits.then(|| unsafe { std::slice::from_raw_parts(buffer.buf_ptr().cast(), len) })?;
+    let mut copy = AlignedBuf::to_overwrite(len).ok()?;
+    copy.copy_from_slice(bytes);
+    buffer.release(object.py());
+    Some(copy.freeze())
 }

@@ -4,6 +4,7 @@
 //! lock, which is never held across an await.
 
 mod accepted;
+mod batches;
 mod calibration;
 mod calls;
 mod compile;

@@ -189,6 +189,7 @@ pub async fn keep_time(hub: Arc<Hub>) {
     beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         beats.tick().await;
+        byway_link::release_unused_buffers();
         let mut state = hub.lock();
         let up: Vec<WorkerId> = state.roster.up().collect();
         for &worker in &up {

@@ -148,6 +148,8 @@ impl Roster {
 
     /// The cluster as clients see it, once every slot has had a working engine.
     pub fn describe(&self, topology: &Topology) -> Option<Cluster> {
+        // From the end, since workers tend to come up in order.
+        self.seats.iter().rev().try_for_each(|seat| seat.info.as_ref().map(drop))?;
         let mut devices = Vec::new();
         for (worker, seat) in topology.workers().zip(&self.seats) {
             let (kind, slice) = (&seat.info.as_ref()?.kind, self.slice(worker));

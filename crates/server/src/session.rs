@@ -8,21 +8,18 @@ use byway_ifrt::{
     Cluster, FIRST_SERVER_HANDLE, Handle, Request, Responder, Response, Ticket, proto,
 };
 use byway_link::{Error, Result, SessionId, WorkerId};
-use futures_util::FutureExt;
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, Semaphore, mpsc};
 use tokio::time::timeout;
 use tonic::{Status, Streaming};
 
+use crate::batches::Batches;
 use crate::execute::{Executable, RunStatus};
 use crate::hub::{Hub, State, secret};
 use crate::{compile, downloads, script, uploads};
 
 /// A session whose client leaves this many responses unread is closed.
 pub const UNREAD_RESPONSES: usize = 1 << 18;
-
-/// The most requests that are taken under one lock.
-const BATCH: usize = 128;
 
 /// A client that is held back may hold the GIL that its callbacks need, or a callback may have sent
 /// a request itself. So while a callback has waited this long, a full session is read on, slowly,
@@ -65,7 +62,7 @@ impl Session {
 pub async fn serve(
     hub: Arc<Hub>,
     peer: Option<SocketAddr>,
-    mut requests: Streaming<proto::IfrtRequest>,
+    requests: Streaming<proto::IfrtRequest>,
     responses: Responses,
 ) {
     let cluster = tokio::select! {
@@ -75,16 +72,12 @@ pub async fn serve(
     let room = Arc::new(Notify::new());
     let id = hub.lock().open_session(peer, room.clone(), responses.clone());
     let read = async {
-        while let Some(first) = requests.message().await? {
+        let mut batches = Batches::new(requests);
+        while let Some(batch) = batches.next().await? {
             let is_full = {
                 let mut state = hub.lock();
-                let mut next = Some(first);
-                for taken in 1..=BATCH {
-                    let Some(request) = next.take() else { break };
+                for request in batch {
                     state.take_request(&hub, &cluster, id, request);
-                    if taken < BATCH {
-                        next = requests.message().now_or_never().transpose()?.flatten();
-                    }
                 }
                 state.controller.is_full(id) && !state.is_hurried(id)
             };
@@ -184,9 +177,8 @@ impl State {
         hub: &Arc<Hub>,
         cluster: &Arc<Cluster>,
         id: SessionId,
-        wire: proto::IfrtRequest,
+        (ticket, request): (Ticket, Request),
     ) {
-        let (ticket, request) = byway_ifrt::parse(wire);
         let done = |result: Result<()>| result.map(|()| Response::Done);
         let result = match request {
             Request::Execute(execute) => return self.execute(hub, id, ticket, execute),

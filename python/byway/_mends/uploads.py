@@ -2,12 +2,13 @@
 
 The stock client reads an array's own memory, later and from another thread. It refuses negative
 and zero strides, sends a view's whole span, and lets uploads pile up without bound. Here each shard
-is copied once, densely, at the call, and a caller that runs far ahead waits.
+is copied once, densely, at the call, and a caller that runs far ahead waits. A large dense shard is
+not copied: the call waits until it has left instead.
 """
 
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,9 @@ from byway._mends import backend, callbacks
 # A new upload waits while this much has not left the process. Each one holds a thread until then.
 _UNSENT_BYTES = 256 << 20
 _UNSENT_SHARDS = 128
+
+# A copy of this size would delay its upload, and soon make the next one wait all the same.
+_LENT_BYTES = _UNSENT_BYTES // 4
 
 # `jit` hands NumPy arguments straight to the client, except those with a layout. This stands in.
 _NO_LAYOUT: Any = object()
@@ -46,13 +50,15 @@ def _copy_shards() -> None:
                 "a Python callback cannot put an array on the cluster: the upload would wait "
                 "behind the program that is waiting for the callback"
             )
-        _wait_for_room()
+        _wait_while(_is_full)
         copies: dict[Any, Any] = {}
         xs = [_copy(x, copies) if isinstance(x, np.ndarray) else x for x in xs]
         result = stock(aval, sharding, xs, *args, **kwargs)
         # Only now: a traceback could keep the copies of a refused upload alive for ever.
-        for copy in copies.values():
-            _track(copy)
+        lent = [weakref.ref(copy) for copy in copies.values() if not copy.flags.owndata]
+        _unsent.update(map(_entry, copies.values()))
+        del xs, copies
+        _wait_while(lambda: any(view() is not None for view in lent))
         return result
 
     xla_client.batched_device_put = batched_device_put
@@ -94,26 +100,28 @@ def _keep_arrays_out_of_cpp() -> None:
 
 
 def _copy(x: np.ndarray[Any, Any], copies: dict[Any, Any]) -> Any:
-    """A dense copy, made once for all views of the same elements."""
+    """A dense copy, or a new view of a large one, made once for all views of the same elements."""
     is_text = x.dtype.kind == "T"
     view = id(x) if is_text else (x.__array_interface__["data"][0], x.shape, x.strides)
     if view not in copies:
-        copies[view] = x.copy(order="C")
+        is_lent = x.nbytes >= _LENT_BYTES and x.flags.c_contiguous and not is_text
+        copies[view] = x.view() if is_lent else x.copy(order="C")
     return copies[view]
 
 
-def _track(copy: np.ndarray[Any, Any]) -> None:
+def _entry(copy: np.ndarray[Any, Any]) -> tuple[int, tuple["weakref.ref[Any]", int]]:
     key = id(copy)
-    _unsent[key] = weakref.ref(copy, lambda _: _unsent.pop(key, None)), copy.nbytes
+    return key, (weakref.ref(copy, lambda _: _unsent.pop(key, None)), copy.nbytes)
 
 
-def _wait_for_room() -> None:
-    def is_full() -> bool:
-        sizes = [size for _, size in _unsent.copy().values()]
-        return len(sizes) >= _UNSENT_SHARDS or sum(sizes) >= _UNSENT_BYTES
+def _is_full() -> bool:
+    sizes = [size for _, size in _unsent.copy().values()]
+    return len(sizes) >= _UNSENT_SHARDS or sum(sizes) >= _UNSENT_BYTES
 
-    while is_full():
+
+def _wait_while(condition: Callable[[], bool]) -> None:
+    while condition():
         # The client lets go of a copy from a thread without the GIL, which only queues that.
         _jax.collect_garbage()
-        if is_full():
+        if condition():
             time.sleep(0.001)
