@@ -61,6 +61,8 @@ def run(launcher: list[str], files: list[Path], per_file: int, log: Path) -> Non
         "SAMPLE_LOG": str(log),
         "SAMPLE_PER_FILE": str(per_file),
         "JAX_PLATFORMS": "cpu",
+        # Its threads spin while they wait, which makes small factorisations crawl on a busy machine.
+        "OPENBLAS_NUM_THREADS": "1",
         "XLA_FLAGS": f"--xla_force_host_platform_device_count={WORKERS * DEVICES_PER_WORKER}",
     }
     # The checkout's own `jax` folder must not hide the installed one.
