@@ -10,10 +10,14 @@ from benchmarks import (
     calls,
     checkpoints,
     collectives,
+    idle,
     memory,
     profiling,
+    scale,
+    sizes,
     startup,
     training,
+    transfers,
 )
 from benchmarks.contest import BenchmarkError
 from benchmarks.report import Row, format_table
@@ -22,6 +26,11 @@ from benchmarks.report import Row, format_table
 TOPICS: dict[str, Callable[[int], Iterator[Row]]] = {
     "calls": calls.run,
     "training": training.run,
+    "models": training.run_models,
+    "transfers": transfers.run,
+    "idle": idle.run,
+    "scale": scale.run,
+    "sizes": sizes.run,
     "profiling": profiling.run,
     "checkpoints": checkpoints.run,
     "startup": startup.run,

@@ -1,4 +1,4 @@
-"""The cost of a small call on one device, against a Ray actor and against native JAX."""
+"""The cost of a small call on one device, against Ray, a do-nothing server and native JAX."""
 
 from collections.abc import Iterator
 
@@ -15,11 +15,15 @@ def run(pairs: int) -> Iterator[Row]:
     with launch.byway("calls", workers=1, devices=1) as byway:
         with launch.ray("ray_calls") as ray:
             times = race(byway, ray, "chain", CHAINED_CALLS, pairs, [CHAINED_CALLS] * 4)
-            yield rate_row("Chained jit(x + 1)", ray.name, times, at_least=2.5)
+            yield rate_row("Chained jit(x + 1)", ray.name, times, at_least=3.5)
 
             fetched_total = ROUND_TRIPS * (ROUND_TRIPS + 1) // 2
             times = race(byway, ray, "round_trip", ROUND_TRIPS, pairs, fetched_total)
             yield time_row("One call, fetching its value", ray.name, times, at_most=0.8)
+
+        with launch.do_nothing("calls") as idle:
+            times = race(byway, idle, "chain", CHAINED_CALLS, pairs, [CHAINED_CALLS] * 4, [1] * 4)
+            yield rate_row("Chained jit(x + 1)", idle.name, times, at_least=0.75)
 
         with launch.native("calls") as native:
             expected = [[WIDE_CALLS + index] * 4 for index in range(100)]

@@ -104,11 +104,20 @@ def alternate(
 
 
 def race(
-    ours: Contestant, theirs: Contestant, work: str, count: int, pairs: int, expected: object
+    ours: Contestant,
+    theirs: Contestant,
+    work: str,
+    count: int,
+    pairs: int,
+    expected: object,
+    peer_expected: object = None,
 ) -> list[Pair]:
-    """Time the same work on both sides, where every round must compute `expected`."""
+    """Time the same work on both sides, where every round must compute `expected`.
 
-    def checked(contestant: Contestant) -> Round:
+    A peer that does not compute must give `peer_expected` instead.
+    """
+
+    def checked(contestant: Contestant, expected: object) -> Round:
         result = contestant.run(work, count)
         if result.value != expected:
             raise BenchmarkError(
@@ -116,7 +125,10 @@ def race(
             )
         return result
 
-    return per_operation(alternate(lambda: checked(ours), lambda: checked(theirs), pairs), count)
+    rounds = alternate(
+        lambda: checked(ours, expected), lambda: checked(theirs, peer_expected or expected), pairs
+    )
+    return per_operation(rounds, count)
 
 
 def per_operation(rounds: Sequence[tuple[Round, Round]], count: int) -> list[Pair]:

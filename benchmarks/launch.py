@@ -1,13 +1,16 @@
 """How to start a module of `benchmarks.programs` under byway and under each peer."""
 
+import os
+import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import isolation
-from benchmarks.contest import BenchmarkError, Contestant, start
+from benchmarks.contest import ROOT, BenchmarkError, Contestant, start
 
 BYWAY = Path(sys.executable).with_name("byway")
 ON_CPU = {"JAX_PLATFORMS": "cpu"}
@@ -18,6 +21,40 @@ def byway(program: str, workers: int, devices: int) -> AbstractContextManager[Co
     return start("byway", byway_run(workers, devices) + _python(program), {})
 
 
+class Cluster(NamedTuple):
+    """A running `byway up`."""
+
+    address: str
+    pid: int
+
+
+@contextmanager
+def cluster(workers: int, devices: int) -> Iterator[Cluster]:
+    """Start a cluster that several programs can be `connected` to."""
+    flags = ["--port=0", f"--workers={workers}", f"--devices-per-worker={devices}"]
+    with background([str(BYWAY), "up", *flags]) as process:
+        yield Cluster(_address(process), process.pid)
+
+
+def connected(program: str, address: str) -> AbstractContextManager[Contestant]:
+    """Start `program` on a cluster that is up."""
+    return start("byway", [str(BYWAY), "run", "--connect", address, "--", *_python(program)], {})
+
+
+@contextmanager
+def do_nothing(program: str) -> Iterator[Contestant]:
+    """Start `program` with the stock client, on a server that answers at once."""
+    with background([idle_binary("idle-server")]) as server:
+        env = {
+            "JAX_PLATFORMS": "proxy",
+            "JAX_BACKEND_TARGET": _address(server),
+            "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS": "true",
+            "no_grpc_proxy": "127.0.0.1",
+        }
+        with start("do-nothing server", _python(program), env) as contestant:
+            yield contestant
+
+
 def native(program: str) -> AbstractContextManager[Contestant]:
     """Start `program` on one native CPU device."""
     return start("native JAX", _python(program), ON_CPU)
@@ -26,7 +63,7 @@ def native(program: str) -> AbstractContextManager[Contestant]:
 def multi_controller(program: str, processes: int) -> AbstractContextManager[Contestant]:
     """Start a copy of `program` in each of `processes`, with one device each, joined by Gloo."""
     command = [*_python("multi_controller"), str(processes), f"benchmarks.programs.{program}"]
-    return start("multi-controller JAX", isolation.wrap(command), ON_CPU)
+    return start("multi-controller JAX", isolation.wrap(command), ON_CPU | {"HF_HUB_OFFLINE": "1"})
 
 
 @contextmanager
@@ -45,6 +82,35 @@ def byway_run(workers: int, devices: int) -> list[str]:
         raise BenchmarkError(f"byway is not installed beside {sys.executable}")
     cluster = ["--workers", str(workers), "--devices-per-worker", str(devices)]
     return [str(BYWAY), "run", *cluster, "--"]
+
+
+def idle_binary(name: str) -> str:
+    """One of the programs of `crates/idle`."""
+    if not (path := ROOT / "target" / "release" / name).exists():
+        raise BenchmarkError(f"there is no {path}; `make idle` builds it")
+    return str(path)
+
+
+@contextmanager
+def background(
+    command: Sequence[str], env: Mapping[str, str] | None = None, stderr: int | None = None
+) -> Iterator["subprocess.Popen[str]"]:
+    """A process with piped stdin and stdout, which is ended afterwards."""
+    pipe, variables = subprocess.PIPE, {**os.environ, **(env or {})}
+    with subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=stderr, text=True, env=variables
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def _address(server: "subprocess.Popen[str]") -> str:
+    assert server.stdout
+    if not (words := server.stdout.readline().split()):
+        raise BenchmarkError(f"{server.args!r} did not start")
+    return words[-1]
 
 
 def _python(program: str) -> list[str]:

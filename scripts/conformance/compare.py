@@ -61,7 +61,7 @@ def run(launcher: list[str], files: list[Path], per_file: int, log: Path) -> Non
         "SAMPLE_LOG": str(log),
         "SAMPLE_PER_FILE": str(per_file),
         "JAX_PLATFORMS": "cpu",
-        # Its threads spin while they wait, which makes small factorisations crawl on a busy machine.
+        # Its threads spin while they wait, so that small factorisations crawl on a busy machine.
         "OPENBLAS_NUM_THREADS": "1",
         "XLA_FLAGS": f"--xla_force_host_platform_device_count={WORKERS * DEVICES_PER_WORKER}",
     }

@@ -1,0 +1,44 @@
+//! Stand-ins that do nothing, against which the benchmarks measure the rest.
+//!
+//! `idle-server` shows what the stock client costs on its own, and `idle-workers` what the
+//! controller does. Neither is part of the wheel.
+
+use bytes::Bytes;
+use byway_array::{DType, MemoryKind, Shape, ShardSpec};
+use byway_link::{Compiled, Port, Signature};
+
+/// The `xla.LayoutProto` of a vector.
+const LAYOUT: &[u8] = b"\x0a\x01\x00";
+
+/// Describes a program without compiling it. All its arrays are taken to be replicated `f32[4]`.
+///
+/// A function called `idle_3_to_5` takes three and makes five. Any other takes one and makes one.
+pub fn describe(module: &[u8], devices: usize) -> Compiled {
+    let (parameters, results) = arity(module).unwrap_or((1, 1));
+    let shape = Shape::new(vec![4]).expect("it is small");
+    let spec = ShardSpec { dtype: DType::F32, shape, memory: MemoryKind::Device };
+    let port = Port { spec, layout: None };
+    let replicated = |count| (devices > 1).then(|| vec![Bytes::new(); count]);
+    Compiled {
+        signature: Signature {
+            name: "idle".into(),
+            parameters: vec![port.clone(); parameters],
+            results: vec![port; results],
+            collective: devices > 1,
+            ..Signature::default()
+        },
+        parameter_shardings: replicated(parameters),
+        result_shardings: replicated(results),
+        parameter_layouts: vec![LAYOUT.into(); parameters],
+        result_layouts: vec![LAYOUT.into(); results],
+        ..Compiled::default()
+    }
+}
+
+fn arity(module: &[u8]) -> Option<(usize, usize)> {
+    const MARK: &[u8] = b"jit_idle_";
+    let rest = &module[memchr::memmem::find(module, MARK)? + MARK.len()..];
+    let name = str::from_utf8(rest.split(|&byte| byte == 0).next()?).ok()?;
+    let (parameters, results) = name.split_once("_to_")?;
+    Some((parameters.parse().ok()?, results.parse().ok()?))
+}

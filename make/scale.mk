@@ -1,0 +1,15 @@
+.PHONY: idle scaling-plot test-many-workers
+
+# The do-nothing server and the simulated workers.
+idle:
+	cargo build --locked --release --quiet -p byway-idle
+
+bench: idle
+
+scaling-plot: build idle
+	$(BIN)/python -m pip install --quiet matplotlib
+	$(BIN)/python -m benchmarks.scale docs/scaling.png
+
+# Needs 6 GiB of memory.
+test-many-workers: build
+	$(BIN)/python -m pytest tests/long/many_workers.py $(ARGS)
