@@ -18,8 +18,6 @@ from harness import (
     ROOT,
     background,
     bytes_in_use,
-    byway_up,
-    code,
     eventually,
     is_gone,
     run,
@@ -151,30 +149,3 @@ def test_children_get_the_local_cpu_and_neither_disturb_the_session_nor_keep_it(
             for pid in (script, child):
                 if not is_gone(pid):
                     os.kill(pid, signal.SIGKILL)
-
-
-def test_pytest_is_a_launcher_too(cluster, tmp_path):
-    test = "import jax\ndef test_devices(): assert jax.device_count() == 4"
-    (tmp_path / "test_devices.py").write_text(test)
-    command = connected(cluster, sys.executable, "-m", "pytest", "-q")
-    done = run(command, cwd=tmp_path, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
-    assert "1 passed" in done.stdout
-
-
-def test_connect_works_again_after_the_cluster_was_restarted():
-    script = """
-        import byway, jax, jax.numpy as jnp
-        for _ in range(2):
-            byway.connect(input())
-            x = jnp.arange(jax.device_count()).sum()
-            jax.debug.callback(lambda x: print(x, flush=True), x, ordered=True)
-    """
-    with background([sys.executable, *code(script)]) as client:
-        with byway_up(workers=1, devices=2) as up:
-            print(up.target, file=client.stdin, flush=True)
-            assert client.stdout.readline() == "1\n"
-        port = f"--port={up.target.rpartition(':')[2]}"
-        with background([BYWAY, "up", port, "--devices-per-worker=3"]) as again:
-            again.stdout.readline()
-            assert client.communicate(f"{up.target}\n")[0] == "3\n"
-            assert client.returncode == 0

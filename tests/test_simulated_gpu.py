@@ -14,6 +14,7 @@ import orbax.checkpoint as ocp
 import psutil
 import pytest
 from byway import calibration
+from byway.data import WorkerIterator
 from harness import BYWAY, eventually, is_gone, run
 from jax.experimental import colocated_python
 from jax.sharding import Mesh, NamedSharding
@@ -43,6 +44,11 @@ def test_the_client_sees_the_workers_gpus(rows):
     assert (device.compute_capability, device.core_count) == ("9.0", 132)
     assert device.client.platform_version == "simulated cuda 13000"
     assert device.memory_stats()["bytes_limit"] == 64 << 20
+
+
+def test_loaders_on_the_workers_feed_the_gpus(rows):
+    (batch,) = WorkerIterator(lambda index, count: [np.float32([index, count])], rows)
+    assert (batch.sharding, (batch + 1).tolist()) == (rows, [1, 3, 2, 3])
 
 
 def test_programs_are_lowered_for_cuda(rows):

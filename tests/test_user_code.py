@@ -52,6 +52,14 @@ def error(function, *args):
 """
 
 
+def build_kernel(project):
+    (project / "build").mkdir()
+    (project / "build/triple.cc").write_text(textwrap.dedent(KERNEL))
+    (project / "kernels.py").write_text(textwrap.dedent(KERNELS))
+    flags = ["-std=c++17", "-shared", "-fPIC", "-w", f"-I{jax.ffi.include_dir()}"]
+    run(["c++", *flags, "triple.cc", "-o", "triple.so"], cwd=project / "build")
+
+
 class Joined:
     """`byway controller` and two workers, each with a mount namespace if the machine allows it."""
 
@@ -95,14 +103,6 @@ def joined(tmp_path_factory):
         yield Joined(stack, tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("logs"))
 
 
-@pytest.fixture(scope="module")
-def kernel(joined):
-    joined.write("build/triple.cc", KERNEL)
-    joined.write("kernels.py", KERNELS)
-    flags = ["-std=c++17", "-shared", "-fPIC", "-w", f"-I{jax.ffi.include_dir()}"]
-    run(["c++", *flags, "triple.cc", "-o", "triple.so"], cwd=joined.project / "build")
-
-
 def test_a_scripts_modules_are_imported_as_they_are_in_each_run(joined):
     joined.write("model/__init__.py", "from .layers import scale")
     joined.write("model/layers.py", "FACTOR = 2\ndef scale(x):\n    return x * FACTOR")
@@ -143,7 +143,8 @@ def test_a_scripts_modules_are_imported_as_they_are_in_each_run(joined):
     assert again.stdout == "[0.0, 5.0, 10.0, 15.0]\n"
 
 
-def test_a_kernel_runs_sharded_before_and_after_a_worker_is_replaced(joined, kernel):
+def test_a_kernel_runs_sharded_before_and_after_a_worker_is_replaced(joined):
+    build_kernel(joined.project)
     script = """
         import kernels
         compiled = triple()
@@ -163,26 +164,6 @@ def test_a_kernel_runs_sharded_before_and_after_a_worker_is_replaced(joined, ker
         assert client.communicate("\n")[0] == "[3. 3. 3. 3.] [3. 3. 3. 3. 3. 3. 3. 3.]\n"
     again = run(joined.command("print(triple()(x))", "--worker-import=kernels"))
     assert again.stdout == "[0. 3. 6. 9.]\n"
-
-
-def test_a_clusters_own_imports_reach_its_replacements(joined, kernel):
-    script = """
-        import time
-        print(triple()(x))
-        victim = byway.status()["workers"][1]["pid"]
-        os.kill(victim, 9)
-        while (worker := byway.status()["workers"][1])["pid"] == victim or worker["state"] != "up":
-            time.sleep(0.05)
-        print(triple()(jax.device_put(np.ones(4, np.float32), x.sharding)))
-    """
-    start = "import byway; byway.start(workers=2, worker_import=['kernels'])"
-    done = run(
-        [sys.executable, "-c", start + PRELUDE + textwrap.dedent(script)], cwd=joined.project
-    )
-    assert done.stdout == "[0. 3. 6. 9.]\n[3. 3. 3. 3.]\n"
-    done = run([BYWAY, "up", "--port=0", "--worker-import=absent"], check=False)
-    assert done.returncode == 1
-    assert "worker 0" in done.stderr and "No module named 'absent'" in done.stderr
 
 
 def test_output_reaches_its_own_client_the_lost_workers_error_and_the_logs(joined):

@@ -4,6 +4,7 @@ import struct
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import closing
 from typing import Any
 
@@ -36,6 +37,24 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=target, name=f"byway-{name}", daemon=True)
     thread.start()
     return thread
+
+
+def interruptibly[T](wait: Callable[[], T]) -> T:
+    """Runs a wait that does not look for signals on another thread, which Ctrl-C leaves behind."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(wait())
+        except BaseException as error:  # noqa: BLE001
+            outcome.set_exception(error)
+
+    try:
+        start_thread("wait", run)
+    except RuntimeError:
+        # Python is exiting.
+        run()
+    return outcome.result()
 
 
 def on_cell(event: str, callback: Callable[[], object]) -> None:

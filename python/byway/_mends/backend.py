@@ -18,7 +18,7 @@ from jaxlib import utils
 
 from byway import _mends, _native
 from byway._proxy import bypassing_proxy
-from byway._session import Session
+from byway._session import Session, interruptibly
 
 _log = logging.getLogger("byway")
 _ERROR, _FATAL = 2, 3
@@ -137,7 +137,8 @@ class _Factory:
         if is_from_byway_run():
             # If the cluster of `byway run` has died, the client would retry for minutes.
             _native.Connection(target).close()
-        client = self._make()
+        # It waits for the workers to join, and does not look for Ctrl-C meanwhile.
+        client = interruptibly(self._make)
         if hasattr(client.devices()[0], "byway_worker"):
             _addresses[client] = target
             for mend in _install():

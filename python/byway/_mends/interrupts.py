@@ -20,16 +20,19 @@ from jax.extend.ifrt_programs import ifrt_programs
 from byway import _native, _session
 from byway._mends import backend
 
-# How long the handler waits for a controller that does not answer.
-_PATIENCE = 0.7
+# How long the handler waits for a controller that does not answer, short of another Ctrl-C.
+_PATIENCE = 20
 
-# A signal counts as handled if the handler began at most this long before it was noticed.
-_NOTICE_LAG = 0.5
+# The handler writes this behind the numbers of the signals, which shows which ones it has seen.
+_MARK = b"\0"
 
 _stock_handler = signal.default_int_handler
 _watch: _native.SignalWatch | None = None
 _other_wakeup_fd = -1
-_handled_at = float("-inf")
+_marks_written = 0
+_is_dropping = False
+# The handler waits for a cancellation that is under way, or that could hit a later program.
+_cancelling = threading.Lock()
 
 
 def install() -> None:
@@ -53,7 +56,7 @@ def adopt(client: Any) -> None:
 
 
 def _wait_for_effects_elsewhere() -> None:
-    """`jax.effects_barrier` does not look for signals, and the wait for a thread does."""
+    """`jax.effects_barrier` does not look for signals."""
     tokens: Any = dispatch.RuntimeTokenSet
     stock = tokens.block_until_ready
 
@@ -65,10 +68,8 @@ def _wait_for_effects_elsewhere() -> None:
                 with suppress(jax.errors.JaxRuntimeError):
                     token.block_until_ready()
 
-        # No thread can be started while Python exits.
         if pending and backend.current() is not None:
-            with suppress(RuntimeError):
-                _session.start_thread("effects", wait).join()
+            _session.interruptibly(wait)
         stock(own)
 
     tokens.block_until_ready = block_until_ready
@@ -95,45 +96,65 @@ def _disarm() -> None:
 
 
 def _handle(number: int, frame: FrameType | None) -> NoReturn:
-    global _handled_at
-    _handled_at = time.monotonic()
-    if (client := backend.current()) is not None:
-        is_intact = threading.Event()
-        _session.start_thread("interrupt", lambda: _drop_work(client, is_intact)).join(_PATIENCE)
-        if not is_intact.is_set():
-            # Each later print or callback would inherit the error of a dropped one.
-            dispatch.runtime_tokens.clear()
+    global _marks_written, _is_dropping
+    if _watch is not None:
+        _marks_written += 1
+        with suppress(OSError):
+            os.write(_watch.fd, _MARK)
+    if not _is_dropping and (client := backend.current()) is not None:
+        drop = _Drop(client)
+        try:
+            _is_dropping = True
+            _session.start_thread("interrupt", drop.run).join(_PATIENCE)
+        finally:
+            # From here on it would hit what the script does next.
+            _is_dropping = drop.is_wanted = False
+            if not drop.was_needless:
+                # Each later print or callback would inherit the error of a dropped one.
+                dispatch.runtime_tokens.clear()
     raise KeyboardInterrupt
 
 
-def _drop_work(client: Any, is_intact: threading.Event) -> None:
-    session = backend.session_of(client)
-    with suppress(_native.ClusterError):
-        session.call("hurry")
-        # Any answer to it shows that the controller has read all earlier requests.
-        with suppress(jax.errors.JaxRuntimeError):
-            client.compile_ifrt_program(
-                ifrt_programs.make_plugin_program('{"fence_request": {}}'),
-                ifrt_programs.make_plugin_compile_options(),
-            )
-        if not session.call("interrupt"):
-            is_intact.set()
+class _Drop:
+    """Has the controller drop a session's queued work."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self.is_wanted = True
+        self.was_needless = False
+
+    def run(self) -> None:
+        session = backend.session_of(self._client)
+        with suppress(_native.ClusterError), session.connect() as connection:
+            with _cancelling:
+                connection.call("session.hurry", session.secret)
+            # Any answer to it shows that the controller has read all earlier requests.
+            with suppress(jax.errors.JaxRuntimeError):
+                self._client.compile_ifrt_program(
+                    ifrt_programs.make_plugin_program('{"fence_request": {}}'),
+                    ifrt_programs.make_plugin_compile_options(),
+                )
+            if self.is_wanted:
+                self.was_needless = not connection.call("session.interrupt", session.secret)
 
 
 def _free_main_thread() -> None:
     """Ends the wait for a compiler, in which JAX does not look for signals."""
+    marks_read = 0
     while _watch is not None:
-        numbers = _watch.wait()
-        noticed_at = time.monotonic()
+        number = _watch.wait()
+        if number == _MARK:
+            marks_read += 1
+            continue
         if _other_wakeup_fd != -1:
             with suppress(OSError):
-                os.write(_other_wakeup_fd, numbers)
-        for _ in range(10 if signal.SIGINT in numbers else 0):
+                os.write(_other_wakeup_fd, number)
+        for _ in range(10 if number[0] == signal.SIGINT else 0):
             time.sleep(0.1)
-            is_handled = _handled_at > noticed_at - _NOTICE_LAG
-            if is_handled or signal.getsignal(signal.SIGINT) is not _handle:
-                break
-            _cancel_compiles()
+            with _cancelling:
+                if _marks_written > marks_read or signal.getsignal(signal.SIGINT) is not _handle:
+                    break
+                _cancel_compiles()
 
 
 def _cancel_compiles() -> None:
