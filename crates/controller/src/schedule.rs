@@ -252,7 +252,7 @@ impl Controller {
 
     fn send_task(&mut self, id: OpId, inputs: Vec<Shards>, orders: Orders) {
         let op = &self.ops.live[&id];
-        let outputs: Vec<_> = op.output_ids().map(|output| self.describe(output)).collect();
+        let outputs = self.describe(op.output_ids());
         let command = |work| {
             let (inputs, outputs) = (inputs.clone(), outputs.clone());
             let (session, first_output) = (op.session, op.first_output);

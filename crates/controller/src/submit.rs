@@ -6,8 +6,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use byway_array::{ArraySpec, DeviceList, Tiling};
 use byway_link::{
-    Error, NewBuffer, OpId, Part, ProgramId, Result, SessionId, Shards, Work, WorkerId,
+    BufferId, Error, NewBuffer, OpId, Part, ProgramId, Result, SessionId, Shards, Work, WorkerId,
 };
+use rustc_hash::FxHashMap;
 
 use crate::buffers::Form;
 use crate::ops::{Draft, Kind, Orders};
@@ -168,12 +169,19 @@ impl Controller {
             )));
         }
         let mut buffers = Vec::with_capacity(outputs.len());
+        let mut forms = FxHashMap::<_, Arc<Form>>::default();
         for spec in &outputs {
+            if let Some(form) = forms.get(&Arc::as_ptr(spec)) {
+                buffers.push(form.clone());
+                continue;
+            }
             let placement = self.placements.of(spec.devices())?;
             if placement.workers.iter().any(|worker| workers.binary_search(worker).is_err()) {
                 return Err(Error::invalid(format!("{label} has a result where it does not run")));
             }
-            buffers.push(Arc::new(Form { placement, spec: spec.shard_spec()? }));
+            let form = Arc::new(Form { placement, spec: spec.shard_spec()? });
+            forms.insert(Arc::as_ptr(spec), form.clone());
+            buffers.push(form);
         }
         let inputs = inputs.into_iter().map(|input| input.shards).collect();
         let draft = Draft {
@@ -199,8 +207,13 @@ impl Controller {
     }
 
     /// How a task's outputs are described to its workers.
-    pub(crate) fn describe(&self, id: byway_link::BufferId) -> NewBuffer {
-        let buffer = self.buffers.held(id);
-        NewBuffer { devices: buffer.placement.devices.clone(), spec: buffer.spec.clone() }
+    pub(crate) fn describe(&self, ids: impl Iterator<Item = BufferId>) -> Vec<Arc<NewBuffer>> {
+        let mut known = FxHashMap::default();
+        let describe = |form: &Form| {
+            let new =
+                || NewBuffer { devices: form.placement.devices.clone(), spec: form.spec.clone() };
+            known.entry(std::ptr::from_ref(form)).or_insert_with(|| Arc::new(new())).clone()
+        };
+        ids.map(|id| self.buffers.held(id)).map(describe).collect()
     }
 }

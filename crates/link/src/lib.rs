@@ -22,6 +22,7 @@ mod output;
 mod owner;
 mod pages;
 mod program;
+mod shared;
 mod stream;
 mod work;
 

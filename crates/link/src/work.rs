@@ -61,7 +61,8 @@ pub struct Task {
     /// The id of its first output.
     pub first_output: BufferId,
     /// What it makes.
-    pub outputs: Vec<NewBuffer>,
+    #[serde(with = "crate::shared")]
+    pub outputs: Vec<Arc<NewBuffer>>,
     /// What it does.
     pub work: Work,
 }

@@ -28,6 +28,8 @@ pub struct Slot {
     /// The copies of its shards that are being read, which other readers share.
     copies: Mutex<Vec<(usize, Weak<Bytes>)>>,
     meter: Arc<Meter>,
+    /// What each shard counts for.
+    cost: u64,
     charged: AtomicBool,
 }
 
@@ -84,8 +86,8 @@ impl Slot {
         pin: Arc<()>,
     ) -> Arc<Self> {
         let (state, changed, settled) = (Mutex::new(State::Pending), Condvar::new(), Notify::new());
-        let (copies, charged) = Default::default();
-        Arc::new(Self { devices, port, state, changed, settled, pin, copies, meter, charged })
+        let ((copies, charged), cost) = (Default::default(), meter.cost(&port.spec));
+        Arc::new(Self { devices, port, state, changed, settled, pin, copies, meter, cost, charged })
     }
 
     /// The size of all its shards.
@@ -96,7 +98,7 @@ impl Slot {
     /// Counts it against the budget from now until it is dropped.
     pub fn charge(&self) {
         if !self.charged.swap(true, Relaxed) {
-            self.meter.add(&self.devices, self.meter.cost(&self.port.spec));
+            self.meter.add(&self.devices, self.cost);
         }
     }
 
@@ -259,7 +261,7 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         if *self.charged.get_mut() {
-            self.meter.subtract(&self.devices, self.meter.cost(&self.port.spec));
+            self.meter.subtract(&self.devices, self.cost);
         }
     }
 }

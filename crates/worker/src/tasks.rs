@@ -1,10 +1,11 @@
 //! Starts, finishes and cancels tasks.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
 use byway_array::DType;
-use byway_link::{Code, Error, OpId, Port, Result, SessionId, Task, Work};
+use byway_link::{Code, Error, NewBuffer, OpId, Port, Result, SessionId, Task, Work};
 use byway_spans::{Scope, Track};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -83,11 +84,22 @@ impl Node {
     pub fn start_task(self: &Arc<Self>, task: Task) {
         let Task { op, session, inputs, first_output, outputs, work } = task;
         let table = &self.launcher.table;
-        let create = |(n, output): (usize, byway_link::NewBuffer)| {
-            let port = Arc::new(Port { spec: output.spec, layout: None });
-            table.create(first_output.nth(n), table.local(&output.devices), port)
+        // A task may have thousands of outputs, of a few types and mostly on other workers.
+        let mut models = FxHashMap::<_, Arc<Slot>>::default();
+        let create = |(n, output): (usize, &Arc<NewBuffer>)| {
+            let id = first_output.nth(n);
+            match models.entry(Arc::as_ptr(output)) {
+                Entry::Occupied(model) => match model.get() {
+                    empty if empty.devices.is_empty() => empty.clone(),
+                    model => table.create(id, model.devices.clone(), model.port.clone()),
+                },
+                Entry::Vacant(first) => {
+                    let port = Arc::new(Port { spec: output.spec.clone(), layout: None });
+                    first.insert(table.create(id, table.local(&output.devices), port)).clone()
+                }
+            }
         };
-        let slots: Vec<_> = outputs.into_iter().enumerate().map(create).collect();
+        let slots: Vec<_> = outputs.iter().enumerate().map(create).collect();
         let ticket =
             Ticket::new(op, slots.iter().map(Arc::downgrade).collect(), self.uplink.clone());
         let inputs = match inputs.iter().map(|input| table.input(input)).collect() {

@@ -43,9 +43,9 @@ pub fn compile(hub: &Arc<Hub>, request: Request) -> Result<Box<dyn Planner>> {
     let topology = hub.lock().controller.topology().clone();
     let arithmetic = request.arithmetic();
     let mut scheduler = Scheduler::new(&topology, &arithmetic);
-    let mut packs = Vec::new();
+    let (mut packs, mut specs) = (Vec::new(), Default::default());
     for pack in &request.packs {
-        let leaves = pack.iter().map(|leaf| request.leaf(leaf, &arithmetic));
+        let leaves = pack.iter().map(|leaf| request.leaf(leaf, &arithmetic, &mut specs));
         let leaves = leaves.collect::<Result<Vec<_>>>()?;
         let orders = scheduler.pack(&leaves)?;
         let places = pack.iter().flat_map(|leaf| leaf.sources.clone());

@@ -1,5 +1,6 @@
 //! The program as `byway/collectives/_cluster.py` writes it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -53,6 +54,9 @@ pub struct Entry {
     targets: Vec<usize>,
 }
 
+/// The types that have been made, by place, dtype and shape.
+pub type Specs = HashMap<(usize, DType, Shape), Result<Arc<ArraySpec>>>;
+
 impl Request {
     pub fn arithmetic(&self) -> Arithmetic {
         match &self.arithmetic {
@@ -70,11 +74,12 @@ impl Request {
         Duration::try_from_secs_f64(self.timeout_seconds?).ok()
     }
 
-    pub fn leaf(&self, entry: &Entry, arithmetic: &Arithmetic) -> Result<Leaf> {
+    /// Equal types are one object, which is what lets controller and workers handle each once.
+    pub fn leaf(&self, entry: &Entry, arithmetic: &Arithmetic, known: &mut Specs) -> Result<Leaf> {
         let dtype = DType::from_name(&entry.dtype)
             .ok_or_else(|| Error::invalid(format!("unknown dtype {:?}", entry.dtype)))?;
         let (result, shape) = (arithmetic.result_dtype(dtype)?, Shape::new(entry.shape.clone())?);
-        let spec = |place: usize, dtype| {
+        let new = |place: usize, dtype| {
             let place = self.places.get(place).ok_or_else(|| Error::invalid("no such place"))?;
             let devices = place.devices.list()?;
             let memory = MemoryKind::from_name(place.memory_kind.as_deref().unwrap_or_default())?;
@@ -83,6 +88,10 @@ impl Request {
             let spec = ArraySpec::new(dtype, shape.clone(), Sharding { devices, memory, tiling })?;
             spec.shard_spec()?;
             Ok(Arc::new(spec))
+        };
+        let mut spec = |place, dtype| {
+            let found = known.entry((place, dtype, shape.clone()));
+            found.or_insert_with(|| new(place, dtype)).clone()
         };
         Ok(Leaf {
             sources: entry.sources.iter().map(|&n| spec(n, dtype)).collect::<Result<_>>()?,
