@@ -9,6 +9,8 @@ use byway_link::{Address, DEFAULT_PORT};
 use clap::{Args, Parser, Subcommand, value_parser};
 
 use crate::access::Access;
+use crate::grace::Grace;
+use crate::scheduler::{Scheduler, Tether};
 
 /// XLA numbers a process's CPU devices within a block of this size.
 const MAX_DEVICES: i64 = 2048;
@@ -51,7 +53,7 @@ pub enum Command {
 #[derive(Debug, Args)]
 pub struct RunArgs {
     /// Use the cluster at this address instead of starting one
-    #[arg(long, value_name = "HOST:PORT", conflicts_with = "Cluster")]
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["Cluster", "Scheduler"])]
     pub connect: Option<Address>,
     #[command(flatten)]
     pub access: Access,
@@ -59,6 +61,10 @@ pub struct RunArgs {
     pub code: crate::code::Code,
     #[command(flatten)]
     pub cluster: Cluster,
+    #[command(flatten)]
+    pub grace: Grace,
+    #[command(flatten)]
+    pub scheduler: Scheduler,
     /// The command, such as `python train.py`
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
@@ -82,6 +88,10 @@ pub struct UpArgs {
     pub code: crate::code::Code,
     #[command(flatten)]
     pub cluster: Cluster,
+    #[command(flatten)]
+    pub grace: Grace,
+    #[command(flatten)]
+    pub scheduler: Scheduler,
 }
 
 #[derive(Debug, Args)]
@@ -95,6 +105,8 @@ pub struct ControllerArgs {
     pub code: crate::code::Code,
     #[command(flatten)]
     pub cluster: Cluster,
+    #[command(flatten)]
+    pub grace: Grace,
 }
 
 #[derive(Debug, Args)]
@@ -123,6 +135,10 @@ pub struct WorkerArgs {
     pub memory: Option<u64>,
     #[command(flatten)]
     pub joining: crate::rejoin::Joining,
+    #[command(flatten)]
+    pub grace: Grace,
+    #[command(flatten)]
+    pub tether: Tether,
 }
 
 #[derive(Debug, Args)]

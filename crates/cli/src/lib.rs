@@ -4,6 +4,7 @@ mod access;
 mod args;
 mod calibration;
 mod code;
+mod grace;
 mod logs;
 mod memory;
 mod process;
@@ -11,6 +12,7 @@ mod profile;
 mod rejoin;
 mod roll;
 mod run;
+mod scheduler;
 mod scribe;
 mod share;
 mod status;
@@ -96,6 +98,7 @@ fn block_on(main: impl Future<Output = Result<i32>>) -> Result<i32> {
 
 /// `command` is what this process runs again if it loses its controller.
 fn worker(args: WorkerArgs, command: &[OsString], host: &dyn Host) -> Result<i32> {
+    args.tether.tie()?;
     let restart = rejoin::Restart::new(&host.python(), command);
     let credentials = args.joining.access.load()?;
     let scribe = scribe::Scribe::start(&args.join, credentials.as_ref())?;
@@ -112,8 +115,8 @@ fn worker(args: WorkerArgs, command: &[OsString], host: &dyn Host) -> Result<i32
         patience: args.join_timeout,
     };
     block_on(async {
-        let end = byway_worker::run(options, platform, features).await;
+        let end = args.grace.worker(options, platform, features).await?;
         drop(scribe);
-        restart.after(end, &args.joining)
+        end.map_or(Ok(0), |end| restart.after(end, &args.joining))
     })
 }

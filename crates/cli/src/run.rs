@@ -26,11 +26,12 @@ struct Private {
 }
 
 pub fn main(args: RunArgs, python: &Path) -> Result<i32> {
-    let RunArgs { connect, access, code, cluster, command } = args;
+    let RunArgs { connect, access, code, mut cluster, grace, scheduler, command } = args;
     let mut command = {
         let mut new = Command::new(&command[0]);
         new.args(&command[1..]);
         code.hand_to(&mut new);
+        grace.hand_to(&mut new);
         new
     };
     let (name, mut helper) = match connect {
@@ -46,9 +47,10 @@ pub fn main(args: RunArgs, python: &Path) -> Result<i32> {
             ("tunnel", tunnel)
         }
         None => {
+            scheduler.take_role(&mut cluster, python)?;
             cluster.check()?;
             let mut up = process::byway(python, "up");
-            up.args(cluster.flags());
+            up.args(cluster.flags()).args(grace.flag()).args(scheduler.flags());
             ("controller", up)
         }
     };

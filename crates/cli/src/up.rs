@@ -21,13 +21,16 @@ use crate::supervisor::Supervisor;
 
 /// Runs a controller and its workers until it is told to stop.
 pub async fn up(args: UpArgs, python: PathBuf) -> Result<i32> {
-    let UpArgs { port, listen, access, attached, code, cluster } = args;
+    let UpArgs { port, listen, access, attached, code, mut cluster, grace, scheduler } = args;
+    scheduler.take_role(&mut cluster, &python)?;
     cluster.check()?;
-    let signalled = signalled()?;
+    let signalled = grace.controller(attached)?;
     let listen = listen.unwrap_or(Address { host: "127.0.0.1".into(), port });
     // A private cluster has no use for the variable, which is meant for some other one.
     let credentials =
         if attached && access.credentials.is_none() { None } else { access.load()? };
+    let placement = scheduler.placement(grace, credentials.as_ref())?;
+    let credentials = placement.as_ref().map(|placed| placed.credentials.clone()).or(credentials);
     let server = Server::start(Options { credentials, ..cluster.server_options(listen) });
     let server = server.await?;
     code.apply(&server);
@@ -38,7 +41,10 @@ pub async fn up(args: UpArgs, python: PathBuf) -> Result<i32> {
     let (stop, stopping) = watch::channel(false);
     let workers = (0..cluster.workers).map(WorkerId);
     let supervisor = Arc::new(Supervisor { server: server.clone(), cluster, python, stopping });
-    let mut slots: JoinSet<_> = workers.map(|worker| supervisor.clone().keep(worker)).collect();
+    let mut slots: JoinSet<_> = match placement {
+        Some(placement) => JoinSet::from_iter([placement.keep(supervisor)]),
+        None => workers.map(|worker| supervisor.clone().keep(worker)).collect(),
+    };
     let first_failure = async {
         while let Some(ended) = slots.join_next().await {
             ended??;
@@ -46,7 +52,7 @@ pub async fn up(args: UpArgs, python: PathBuf) -> Result<i32> {
         std::future::pending().await
     };
     let outcome = tokio::select! {
-        () = signalled, if !attached => Ok(0),
+        () = signalled(&server) => Ok(0),
         () = orphaned(), if attached => Ok(0),
         () = announce_when_ready(&server, !attached) => unreachable!("it goes on waiting"),
         failure = first_failure => failure,
@@ -60,14 +66,14 @@ pub async fn up(args: UpArgs, python: PathBuf) -> Result<i32> {
 
 /// Runs a controller, whose workers are started by someone else.
 pub async fn controller(args: ControllerArgs) -> Result<i32> {
-    let ControllerArgs { listen, access, code, cluster } = args;
+    let ControllerArgs { listen, access, code, cluster, grace } = args;
     cluster.check()?;
-    let signalled = signalled()?;
+    let signalled = grace.controller(false)?;
     let options = Options { credentials: access.load()?, ..cluster.server_options(listen) };
     let server = Server::start(options).await?;
     code.apply(&server);
     tokio::select! {
-        () = signalled => {
+        () = signalled(&server) => {
             server.flush_logs().await;
             Ok(0)
         }

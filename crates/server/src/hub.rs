@@ -1,5 +1,7 @@
 //! The server's shared state, and the loop that carries out the controller's actions.
 
+mod scheduled;
+
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 

@@ -57,6 +57,7 @@ pub async fn gather(hub: &Hub) -> Value {
             "pid": std::process::id(),
             "version": VERSION,
             "epoch": state.controller.epoch().0,
+            "preempted": u8::from(state.tally.is_preempted),
             "relayed_bytes": state.relayed_bytes,
             "programs": hub.cache.counts(),
             "seconds": state.tally.began.elapsed().as_secs_f64(),

@@ -10,6 +10,8 @@ const RECENT_ERRORS: usize = 20;
 
 pub struct Tally {
     pub began: Instant,
+    /// Whether the controller has been told that it is about to be ended.
+    pub is_preempted: bool,
     /// By slot, so that a count never falls when a worker is replaced.
     pub workers: Vec<Counts>,
     /// The newest first.
@@ -33,7 +35,7 @@ pub struct Recent {
 impl Tally {
     pub fn new(workers: u32) -> Self {
         let workers = vec![Counts::default(); workers as usize];
-        Self { began: Instant::now(), workers, errors: VecDeque::new() }
+        Self { began: Instant::now(), is_preempted: false, workers, errors: VecDeque::new() }
     }
 
     pub fn count(&mut self, worker: WorkerId, report: &Report) {

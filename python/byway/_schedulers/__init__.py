@@ -1,0 +1,1 @@
+"""Has Ray or Slurm place the workers of a cluster. `crates/cli/src/scheduler.rs` starts it."""

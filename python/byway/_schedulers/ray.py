@@ -1,0 +1,83 @@
+"""Workers in a Ray placement group, one `Keeper` actor for each bundle.
+
+Ray reserves the resources, assigns the GPUs, and restarts an actor that has died or lost its node.
+The workers are processes of their own that talk to the controller, so no array passes through Ray.
+"""
+
+import logging
+import sys
+import threading
+from collections import Counter
+from typing import Any
+
+from byway._schedulers.keeper import Keeper
+from byway._schedulers.plan import Losses, Plan, Report, SchedulerError
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+except ImportError:
+    raise SchedulerError("--ray needs Ray: pip install 'byway[ray]'") from None
+
+_REMINDER_SECONDS = 15
+
+
+def place(plan: Plan, losses: Losses, report: Report) -> None:
+    """Returns when the cluster stops. Ray then frees the group, which belongs to this process."""
+    # `byway.start(ray=True)` arrives as text.
+    address = "auto" if plan.ray_address == "True" else plan.ray_address
+    if address == "local" or "://" in str(address):
+        raise SchedulerError(f"--ray takes the HOST:PORT of a running Ray head, not {address}")
+    keepers: list[Any] = []
+    threading.Thread(target=_run, args=(plan, address, keepers, report), daemon=True).start()
+    for slot, pid in losses:
+        keepers[slot].end.remote(pid)
+    if keepers:
+        ray.shutdown()
+
+
+def _run(plan: Plan, address: str | None, keepers: list[Any], report: Report) -> None:
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        running = _start(plan.with_default_host(_own_address()), keepers)
+    except Exception as error:  # noqa: BLE001
+        report(f"cannot place the workers on Ray: {error}")
+        return
+    while running:
+        (ended,), running = ray.wait(running)
+        try:
+            ray.get(ended)
+        except ray.exceptions.RayError as error:
+            report(str(getattr(error, "cause", error)))
+
+
+def _start(plan: Plan, keepers: list[Any]) -> list[Any]:
+    wanted = {"CPU": 1.0, "GPU": float(plan.gpus)} | dict(plan.ray_resources)
+    bundle = {name: amount for name, amount in wanted.items() if amount}
+    group = ray.util.placement_group([bundle] * plan.workers, plan.ray_strategy)
+    while not group.wait(_REMINDER_SECONDS):
+        free = {name: ray.available_resources().get(name, 0) for name in bundle}
+        needed = f"{plan.workers} x {bundle}"
+        print(f"byway: waiting for Ray to place {needed}; free are {free}", file=sys.stderr)
+    nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    actor: Any = ray.remote(Keeper)
+    running, totals, seen = [], Counter(nodes.values()), Counter[str]()
+    for slot in range(plan.workers):
+        keeper = actor.options(
+            num_cpus=bundle.get("CPU", 0),
+            num_gpus=bundle.get("GPU", 0),
+            max_restarts=-1 if plan.max_restarts else 0,
+            max_task_retries=-1 if plan.max_restarts else 0,
+            max_concurrency=2,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, slot),
+        ).remote(plan, slot)
+        # Ray shows a worker only its own GPUs, but does not divide a node's memory.
+        share = (0, 1) if plan.gpus else (seen[nodes[slot]], totals[nodes[slot]])
+        seen[nodes[slot]] += 1
+        keepers.append(keeper)
+        running.append(keeper.keep.remote(share))
+    return running
+
+
+def _own_address() -> str:
+    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]

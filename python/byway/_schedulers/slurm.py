@@ -1,0 +1,147 @@
+"""The tasks of one `srun` as a cluster: each is a worker, and the first has the controller too.
+
+The first leaves the plan, with the controller's address and the credentials, in a folder that only
+its user can read. A task that gives up leaves the cause there.
+"""
+
+import dataclasses
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from byway._schedulers.keeper import Keeper
+from byway._schedulers.plan import Losses, Plan, Report, SchedulerError
+
+_PLAN, _ENDED = "plan.json", "ended"
+_SEEN, _FAILURE = ".seen", ".failure"
+_POLL_SECONDS = 0.25
+
+# With one of these, Slurm shows each task only its own GPUs.
+_GPU_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_GPU_BIND")
+
+
+def place(plan: Plan, losses: Losses, report: Report) -> None:
+    """The first task's part. Returns when the cluster stops."""
+    plan, folder = (
+        plan.with_default_host(os.uname().nodename),
+        _folder(Path(plan.slurm_folder or "")),
+    )
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(mode=0o700)
+        _publish(folder / _PLAN, json.dumps(dataclasses.asdict(plan)))
+    except OSError as error:
+        raise SchedulerError(f"cannot write to {folder}: {error.strerror}") from None
+    keeper = _keeper(plan)
+    own = threading.Thread(target=_keep, args=(keeper, plan, folder), daemon=True)
+    own.start()
+    threading.Thread(target=_pass_on_failures, args=(folder, report), daemon=True).start()
+    try:
+        for slot, pid in losses:
+            if slot == 0:
+                keeper.end(pid)
+    finally:
+        _close(folder, plan)
+        keeper.leave(signal.SIGKILL)
+        own.join(timeout=2)
+
+
+def serve(base: Path, patience: float) -> int:
+    """Any other task's part. Gives its exit code."""
+    folder, deadline = _folder(base), time.monotonic() + patience
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    while (plan := _find_plan(folder)) is None:
+        if (folder / _ENDED).exists():
+            return 0
+        if time.monotonic() > deadline:
+            print(
+                f"byway: the first task has left nothing in {folder} for {patience:g} s. "
+                "If the nodes do not share that folder, name one with --slurm=FOLDER",
+                file=sys.stderr,
+            )
+            return 1
+        time.sleep(_POLL_SECONDS)
+    with suppress(OSError):
+        (folder / f"{os.environ['SLURM_PROCID']}{_SEEN}").touch()
+    return 0 if _keep(_keeper(plan), plan, folder) else 1
+
+
+def share(gpus: int) -> tuple[int, int]:
+    """This task's place among those on its node."""
+    binding = " ".join(os.environ.get(f"SLURM_TRES_{name}", "") for name in ("PER_TASK", "BIND"))
+    is_bound = "gpu" in binding or any(map(os.environ.get, _GPU_BINDINGS))
+    is_unbound = "none" in (os.environ.get("SLURM_GPU_BIND"), binding.rpartition("gpu:")[2])
+    if gpus and is_bound and not is_unbound:
+        return 0, 1
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])
+    counts = [int(count) for count, times in runs for _ in range(int(times or 1))]
+    return int(os.environ["SLURM_LOCALID"]), counts[int(os.environ["SLURM_NODEID"])]
+
+
+def _folder(base: Path) -> Path:
+    """A job that is requeued keeps its id."""
+    if base == Path("True"):
+        base = Path("~/.cache/byway/slurm")
+    names = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
+    return base.expanduser().absolute() / "-".join(os.environ.get(name, "0") for name in names)
+
+
+def _find_plan(folder: Path) -> Plan | None:
+    with suppress(FileNotFoundError):
+        # NFS remembers for a while that a name was missing, but not past a listing.
+        if folder.name in os.listdir(folder.parent) and _PLAN in os.listdir(folder):
+            if folder.stat().st_uid != os.getuid():
+                sys.exit(f"byway: {folder} belongs to another user")
+            return Plan(**json.loads((folder / _PLAN).read_text()))
+    return None
+
+
+def _close(folder: Path, plan: Plan) -> None:
+    """A task that has not started yet must learn that it is too late."""
+    with suppress(OSError):
+        (folder / _ENDED).touch()
+        (folder / _PLAN).unlink()
+        if len(list(folder.glob(f"*{_SEEN}"))) == plan.workers - 1:
+            shutil.rmtree(folder)
+
+
+def _publish(path: Path, text: str) -> None:
+    draft = path.with_suffix(".draft")
+    draft.touch(mode=0o600)
+    draft.write_text(text)
+    draft.rename(path)
+
+
+def _keeper(plan: Plan) -> Keeper:
+    keeper = Keeper(plan, int(os.environ["SLURM_PROCID"]))
+    signal.signal(signal.SIGTERM, lambda *_: keeper.leave(signal.SIGTERM))
+    return keeper
+
+
+def _keep(keeper: Keeper, plan: Plan, folder: Path) -> bool:
+    try:
+        keeper.keep(share(plan.gpus))
+    except SchedulerError as error:
+        # A short script may have ended before this task reached the controller.
+        with suppress(OSError):
+            if _PLAN in os.listdir(folder):
+                _publish(folder / f"{os.environ['SLURM_PROCID']}{_FAILURE}", str(error))
+                return False
+    return True
+
+
+def _pass_on_failures(folder: Path, report: Report) -> None:
+    while True:
+        time.sleep(_POLL_SECONDS)
+        with suppress(OSError):
+            for failure in folder.glob(f"*{_FAILURE}"):
+                report(failure.read_text())
+                failure.unlink()
