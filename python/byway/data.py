@@ -1,8 +1,11 @@
 """Feeds a program from loaders that run on the workers, so that no batch passes the script."""
 
+import atexit
 import base64
 import copy
+import gc
 import pickle
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
@@ -14,6 +17,8 @@ from jax.sharding import NamedSharding
 from byway._worker.loader import Layout, Reader, Report, reports_spec
 
 __all__ = ["LoaderError", "WorkerIterator"]
+
+_iterators: "weakref.WeakSet[WorkerIterator]" = weakref.WeakSet()
 
 
 class LoaderError(RuntimeError):
@@ -61,6 +66,7 @@ class WorkerIterator:
         self._states: list[Any] = [None] * self.shard_count
         self._run: _Run | None = None
         self._has_ended = False
+        _iterators.add(self)
 
     def __iter__(self) -> Self:
         return self
@@ -194,6 +200,14 @@ class _Run:
         # An upload stays behind the script's earlier programs. So a script that runs ahead cannot
         # fill the workers with batches.
         self._reports = self._advance(jax.device_put(np.int32(0), self._everywhere))
+
+
+@atexit.register
+def _close_all() -> None:
+    """JAX's colocated objects print errors if they are dropped after its modules."""
+    for iterator in list(_iterators):
+        iterator.close()
+    gc.collect()
 
 
 def _lay_out(sharding: NamedSharding) -> Layout:

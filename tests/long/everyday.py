@@ -107,6 +107,8 @@ def test_grains_own_processes_find_the_scripts_modules_and_resume(up, tmp_path):
             batch = [grain.transforms.Batch(2)]
             return grain.DataLoader(data_source=range(0, 32, 2), sampler=sampler, operations=batch)
 
+        unfinished = WorkerIterator(data_loader, x.sharding)
+        next(unfinished)
         for make in (dataset, data_loader):
             with WorkerIterator(make, x.sharding) as batches:
                 seen = next(batches).tolist()
@@ -117,6 +119,7 @@ def test_grains_own_processes_find_the_scripts_modules_and_resume(up, tmp_path):
     """
     done = up.run(["-c", PRELUDE + textwrap.dedent(script)], cwd=tmp_path, timeout=280)
     assert done.stdout == f"{list(range(0, 32, 2))}\n" * 2
+    assert "Exception ignored" not in done.stderr
 
 
 def test_two_clients_each_have_their_own_module_of_one_name(up, tmp_path):
