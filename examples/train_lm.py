@@ -7,6 +7,7 @@ This is ordinary single-process JAX. It runs on whatever `jax.devices()` returns
 
 With `--checkpoint DIR` it saves as it goes, and a later run resumes there, on any devices. Under
 byway it also saves when a scheduler preempts it.
+When a worker is lost, it goes back to the last save by itself.
 """
 
 # Parts of JAX's interface have no annotations.
@@ -17,9 +18,11 @@ import json
 import math
 import signal
 import sys
+import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -45,6 +48,9 @@ STEPS = 800
 LEARNING_RATE = 3e-3
 SAMPLE_LENGTH = 400
 MIN_CHARACTERS = 200
+
+# How long lost devices may take to be replaced.
+PATIENCE_SECONDS = 300
 
 # A loss is read this many steps after its launch, so the devices never wait for the host.
 LOSS_LAG = 4
@@ -335,6 +341,64 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
+def fit(
+    args: argparse.Namespace,
+    corpus: Corpus,
+    trainer: Trainer,
+    state: State,
+    losses: dict[int, float],
+) -> State:
+    """Train from the latest checkpoint, or else from `state`, and enter each step's loss."""
+    with ExitStack() as stack:
+        done, checkpoints = 0, None
+        if args.checkpoint:
+            run = {"text": zlib.crc32(corpus.decode(corpus.tokens).encode()), "seed": args.seed}
+            checkpoints = stack.enter_context(closing(Checkpoints(args.checkpoint, run)))
+            done, state = checkpoints.resume(state)
+            if done:
+                print(f"resuming after step {done}", flush=True)
+
+        batches = islice(corpus.batches(args.seed), done, None)
+        # A log file keeps every redraw of the bar, so it gets few of them.
+        interval = 0.1 if sys.stderr.isatty() else 5.0
+        total = max(args.steps, done)
+        bar = tqdm(total=total, initial=done, desc="training", unit="step", mininterval=interval)
+        stack.enter_context(bar)
+
+        def log(loss: float) -> None:
+            nonlocal done
+            losses[done], done = loss, done + 1
+            bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+            bar.update()
+
+        while done < args.steps:
+            some: Iterator[Tokens] = islice(batches, min(args.save_every, args.steps - done))
+            if checkpoints:
+                some = checkpoints.until_preempted(some, done)
+            state = trainer.train(state, some, log)
+            if checkpoints:
+                checkpoints.save(done, state)
+                checkpoints.exit_if_preempted(done)
+    return state
+
+
+def is_loss(error: Exception) -> bool:
+    """Whether devices have gone, with the arrays that they held."""
+    return "DATA_LOSS" in str(error)
+
+
+def when_devices_are_back(make: Callable[[], State]) -> State:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            state: State = jax.block_until_ready(make())
+            return state
+        except jax.errors.JaxRuntimeError as error:
+            if not is_loss(error) or time.monotonic() > deadline:
+                raise
+        time.sleep(0.5)
+
+
 def main() -> None:
     args = parse_arguments()
     corpus = Corpus.from_text(read_text(args.text))
@@ -346,42 +410,17 @@ def main() -> None:
     print(f"model: {size:,} parameters")
     print(f"mesh:  {mesh.shape['data']} (data) x {mesh.shape['tensor']} (tensor)", flush=True)
 
-    done, checkpoints = 0, None
-    if args.checkpoint:
-        run = {"text": zlib.crc32(corpus.decode(corpus.tokens).encode()), "seed": args.seed}
-        checkpoints = Checkpoints(args.checkpoint, run)
-        done, state = checkpoints.resume(state)
-        if done:
-            print(f"resuming after step {done}", flush=True)
-
-    losses: list[float] = []
-    batches = islice(corpus.batches(args.seed), done, None)
-    # A log file keeps every redraw of the bar, so it gets few of them.
-    interval = 0.1 if sys.stderr.isatty() else 5.0
-    with tqdm(
-        total=max(args.steps, done),
-        initial=done,
-        desc="training",
-        unit="step",
-        mininterval=interval,
-    ) as bar:
-
-        def log(loss: float) -> None:
-            losses.append(loss)
-            bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
-            bar.update()
-
-        first = done
-        while done < args.steps:
-            some: Iterator[Tokens] = islice(batches, min(args.save_every, args.steps - done))
-            if checkpoints:
-                some = checkpoints.until_preempted(some, done)
-            state, done = trainer.train(state, some, log), first + len(losses)
-            if checkpoints:
-                checkpoints.save(done, state)
-                checkpoints.exit_if_preempted(done)
-    if checkpoints:
-        checkpoints.close()
+    by_step: dict[int, float] = {}
+    while True:
+        try:
+            state = fit(args, corpus, trainer, state, by_step)
+            break
+        except Exception as error:
+            if not (args.checkpoint and is_loss(error)):
+                raise
+            print(f"devices were lost, so going back to the last save: {error}", flush=True)
+            state = when_devices_are_back(lambda: trainer.init(args.seed))
+    losses = list(by_step.values())
     write_json(args.losses, losses)
     if losses:
         print(f"loss:  {losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last")

@@ -59,21 +59,21 @@ def replacement(up, old):
 
 
 def test_the_demo_goes_on_after_one_of_rays_workers_is_killed(tmp_path):
-    demo = [ROOT / "examples/train_lm.py", "--steps=30", "--save-every=10"]
+    demo = [ROOT / "examples/train_lm.py", "--steps=60", "--save-every=10"]
     demo.append(f"--checkpoint={tmp_path}/saved")
     with byway_up(flags=["--ray"]) as up:
         victim = up.status()["workers"][1]
         actor = psutil.Process(victim["pid"]).parent()
         assert actor.cmdline()[0].startswith("ray::Keeper")
-        options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-        with subprocess.Popen(up.command(demo), **options) as first:
+        command = up.command([*demo, f"--losses={tmp_path}/losses.json"])
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as script:
             eventually((tmp_path / "saved/10").exists, 300)
             actor.kill()
-            assert "DATA_LOSS" in first.communicate()[1]
-        assert is_gone(victim["pid"])
-        replacement(up, victim)
-        resumed = up.run(demo, timeout=600).stdout
-        assert "resuming after step" in resumed and "sample, following" in resumed
+            output = script.communicate()[0]
+        assert script.returncode == 0 and is_gone(victim["pid"])
+        assert "DATA_LOSS" in output and "resuming after step" in output
+        up.run([*demo[:2], f"--losses={tmp_path}/undisturbed.json"], timeout=600)
+        assert (tmp_path / "losses.json").read_text() == (tmp_path / "undisturbed.json").read_text()
         everyone = pids(up.status())
         up.process.terminate()
         assert up.process.wait() == 0
