@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import eventually
-from jax.experimental import io_callback
+from jax.experimental import buffer_callback, io_callback
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -124,3 +124,16 @@ def test_programs_on_different_workers_run_at_the_same_time():
     run = jax.jit(lambda x: jax.pure_callback(meet, like(x), x))
     results = [run(jax.device_put(1.0, jax.devices()[n])) for n in (0, 2)]
     assert [float(result) for result in results] == [1, 1]
+
+
+def test_a_buffer_callback_fills_its_outputs_on_every_worker(mesh):
+    def double(context, out, x):
+        assert context.stage == buffer_callback.ExecutionStage.EXECUTE and not x.writeable
+        np.asarray(out)[...] = 2 * np.from_dlpack(x)
+
+    def on_shard(x):
+        return buffer_callback.buffer_callback(double, jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+
+    spec = jax.P(("w", "d"))
+    mapped = jax.shard_map(on_shard, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    np.testing.assert_array_equal(jax.jit(mapped)(np.arange(8.0)), 2 * np.arange(8.0))

@@ -19,7 +19,7 @@ import numpy as np
 from jax._src import compiler
 from jaxlib import _jax
 
-from byway import _native
+from byway import _buffer_callbacks, _native
 from byway._mends import backend
 
 _NUMBER = struct.Struct("<Q")
@@ -121,6 +121,7 @@ class _Mailbox:
         try:
             group, index, args = pickle.loads(call)
             results = self._groups[group][index](*args)
+            results = _buffer_callbacks.outputs(args) or results
             return pickle.dumps((None, [x if x is None else np.asarray(x) for x in results]))
         except BaseException:  # noqa: BLE001
             return pickle.dumps((traceback.format_exc(), None))

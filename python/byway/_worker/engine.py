@@ -25,7 +25,7 @@ from jax._src.sharding_impls import GSPMDSharding
 from jax.core import ShapedArray
 from jaxlib import _jax, xla_client
 
-from byway import _native
+from byway import _buffer_callbacks, _native
 from byway._proxy import bypassing_proxy
 from byway._worker import processor, shards
 from byway._worker.shards import Loan, Spec
@@ -317,13 +317,18 @@ def _call_back(
 ) -> Any:
     """Stands in for a Python callback, which `byway._mends.callbacks` runs in the client."""
     try:
-        error, results = pickle.loads(place.call_back(mailbox, pickle.dumps((group, index, args))))
+        call = pickle.dumps((group, index, _buffer_callbacks.detach(args)))
+        error, results = pickle.loads(place.call_back(mailbox, call))
     except _native.ClusterError as gone:
         error = str(gone)
     if error is not None:
         failures.append(f"a Python callback raised an exception:\n{error}")
         raise RuntimeError(error)
-    return tuple(results)
+    if (buffers := _buffer_callbacks.outputs(args)) is None:
+        return tuple(results)
+    for buffer, result in zip(buffers, results, strict=True):
+        np.asarray(buffer)[...] = result
+    return ()
 
 
 def target() -> str:
