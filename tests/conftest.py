@@ -1,8 +1,12 @@
 import os
+import signal
 
 import byway
 import jax
 import pytest
+
+# A shell starts a background job with Ctrl-C ignored, and the scripts under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

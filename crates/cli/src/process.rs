@@ -10,9 +10,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::{getpid, getppid};
 
-/// glibc keeps only 7 freed blocks of each size at hand, and a launch frees and allocates several
-/// for each of its arrays. And XLA's large buffers are several times cheaper to touch in huge pages.
-const MALLOC_TUNABLES: &str = "glibc.malloc.tcache_count=2048:glibc.malloc.hugetlb=1";
+/// XLA's large buffers are several times cheaper to touch for the first time in huge pages.
+const MALLOC_TUNABLES: &str = "glibc.malloc.hugetlb=1";
 
 /// A `byway` subcommand in a process group of its own, which a terminal's Ctrl-C does not reach.
 /// `-P` keeps the user's folder, whose files could hide real modules, off the import path.

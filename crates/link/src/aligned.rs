@@ -1,7 +1,6 @@
 //! Byte buffers that XLA can adopt without a copy.
 #![allow(unsafe_code)]
 
-use std::alloc::{self, Layout};
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
@@ -22,6 +21,8 @@ pub struct AlignedBuf {
     len: usize,
     /// Where they are, unless it is on the heap.
     pages: Option<Pages>,
+    /// Has room to align them, which is far cheaper than asking the allocator to.
+    _heap: Vec<u8>,
     is_reused: bool,
 }
 
@@ -36,9 +37,10 @@ impl AlignedBuf {
         if len >= HUGE_PAGE {
             return Self::on(Pages::fresh(len), len, false);
         }
-        // SAFETY: the layout's size is not zero.
-        let start = NonNull::new(unsafe { alloc::alloc_zeroed(small_layout(len)) });
-        Ok(Self { start: start.ok_or_else(|| exhausted(len))?, len, pages: None, is_reused: false })
+        let mut heap = vec![0; len + ALIGNMENT];
+        let padding = heap.as_ptr().addr().wrapping_neg() % ALIGNMENT;
+        let start = NonNull::from(&mut heap[padding..]).cast();
+        Ok(Self { start, len, pages: None, _heap: heap, is_reused: false })
     }
 
     /// A cheaper buffer for a caller that writes all of it. Until then it may hold older arrays.
@@ -53,16 +55,12 @@ impl AlignedBuf {
 
     fn on(pages: Option<Pages>, len: usize, is_reused: bool) -> Result<Self> {
         let pages = pages.ok_or_else(|| exhausted(len))?;
-        Ok(Self { start: pages.start, len, pages: Some(pages), is_reused })
+        Ok(Self { start: pages.start, len, pages: Some(pages), _heap: Vec::new(), is_reused })
     }
 }
 
 fn exhausted(len: usize) -> Error {
     Error::new(Code::ResourceExhausted, format!("cannot allocate {len} bytes"))
-}
-
-fn small_layout(len: usize) -> Layout {
-    Layout::from_size_align(len.max(1), ALIGNMENT).expect("a small size cannot overflow")
 }
 
 impl Deref for AlignedBuf {
@@ -89,11 +87,8 @@ impl AsRef<[u8]> for AlignedBuf {
 
 impl Drop for AlignedBuf {
     fn drop(&mut self) {
-        match self.pages.take() {
-            Some(pages) if self.is_reused => pages.give_back(),
-            Some(pages) => drop(pages),
-            // SAFETY: `zeroed` allocated it with this layout.
-            None => unsafe { alloc::dealloc(self.start.as_ptr(), small_layout(self.len)) },
+        if let Some(pages) = self.pages.take().filter(|_| self.is_reused) {
+            pages.give_back();
         }
     }
 }

@@ -3,7 +3,6 @@
 
 use bytes::Bytes;
 use byway_array::ShardSpec;
-use byway_link::AlignedBuf;
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -58,8 +57,7 @@ pub fn copy(object: &Bound<'_, PyAny>, len: usize) -> Option<Bytes> {
     // SAFETY: the buffer is `len` bytes without gaps, and stays valid until it is released.
     let bytes =
         fits.then(|| unsafe { std::slice::from_raw_parts(buffer.buf_ptr().cast(), len) })?;
-    let mut copy = AlignedBuf::to_overwrite(len).ok()?;
-    copy.copy_from_slice(bytes);
+    let copy = Bytes::copy_from_slice(bytes);
     buffer.release(object.py());
-    Some(copy.freeze())
+    Some(copy)
 }

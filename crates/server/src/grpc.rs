@@ -23,8 +23,9 @@ const STORE_METADATA: &str = "ifrt-proxy-grpc-host-buffer-store-metadata-bin";
 const MESSAGE_BYTES: usize = i32::MAX as usize;
 
 /// What a client may send on one stream before we read it. Nothing else slows a client that runs
-/// ahead, and each upload that waits for its turn holds this much here, so it is kept small.
-const STREAM_WINDOW: u32 = 512 << 10;
+/// ahead, and each upload that waits for its turn holds this much here, so it is no more than
+/// keeps two chunks of an upload under way.
+const STREAM_WINDOW: u32 = 2 << 20;
 
 /// Uploads that wait for their turn must never use up the window of the one whose turn it is.
 const CONNECTION_WINDOW: u32 = i32::MAX as u32;
@@ -39,7 +40,7 @@ pub async fn serve(hub: Arc<Hub>, connections: mpsc::UnboundedReceiver<Accepted>
     let served = tonic::transport::Server::builder()
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
-        .max_frame_size(STREAM_WINDOW / 4)
+        .max_frame_size(STREAM_WINDOW / 2)
         .serve_with_incoming(
             service,
             UnboundedReceiverStream::new(connections).map(Ok::<_, Status>),
