@@ -20,6 +20,9 @@ TARGETS = {"large": ("16 x 4 MiB", 0.66), "small": ("1,000 x 4 KiB", 1.0)}
 GIGABITS = 4
 SHAPE_LINK = f"tc qdisc add dev lo root tbf rate {GIGABITS}gbit burst 1mb latency 100ms"
 
+# Without the id of the boot, workers cannot tell that they share a machine, and so use the link.
+HIDE_MACHINE = "mount -t tmpfs none /proc/sys/kernel/random"
+
 
 def run(pairs: int) -> Iterator[Row]:
     with launch.byway("collectives", workers=2, devices=1) as byway:
@@ -32,7 +35,8 @@ def run(pairs: int) -> Iterator[Row]:
         print("skipping the link of limited rate, which needs `tc` (iproute2)", file=sys.stderr)
         return
     program = [*launch.byway_run(2, 1), sys.executable, "-m", "benchmarks.programs.collectives"]
-    command = isolation.wrap(["sh", "-c", f'{SHAPE_LINK} && exec "$@"', "sh", *program])
+    prepare = f'{SHAPE_LINK} && {HIDE_MACHINE} && exec "$@"'
+    command = isolation.wrap(["unshare", "-m", "sh", "-c", prepare, "sh", *program])
     with start("byway", command, {}) as byway:
         yield packing(byway, f"{GIGABITS} Gbit/s", pairs)
 

@@ -1,8 +1,10 @@
 """The real controller and client with many simulated workers: `python -m benchmarks.scale PLOT`."""
 
 import re
+import select
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +18,7 @@ from benchmarks.report import Row, format_table
 WORKERS = (16, 128, 1024)
 DEVICES = 8
 STEPS = 20
+FORMING_SECONDS = 60
 ALLOWED_STEP_SECONDS = 0.01
 
 # How much faster than the number of workers a figure may grow, for noise and caches.
@@ -67,10 +70,13 @@ def measure(workers: int, samples: int) -> Figures:
         assert controller.stdout and controller.stderr
         if not (found := re.search(r"127\.0\.0\.1:\d+", said := controller.stderr.readline())):
             raise BenchmarkError(f"the controller did not start: {said}")
+        # It reports each worker that joins, and must not wait for that to be read.
+        threading.Thread(target=controller.stderr.read, daemon=True).start()
         began = time.perf_counter()
         command = [launch.idle_binary("idle-workers"), found[0], str(workers), str(DEVICES)]
         with launch.background(command, stderr=subprocess.DEVNULL) as simulated:
-            controller.stdout.readline()
+            if not select.select([controller.stdout], [], [], FORMING_SECONDS)[0]:
+                raise BenchmarkError(f"{workers} workers did not join in {FORMING_SECONDS} s")
             start_up = time.perf_counter() - began
             with launch.connected("scale", found[0]) as client:
                 steps = [step(client, controller.pid, simulated, workers) for _ in range(samples)]

@@ -30,6 +30,10 @@ def main() -> None:
         followers = [follower(other) for other in range(1, processes)]
         sys.stdin = relay(sys.stdin, followers)
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    if module.endswith(".moves"):
+        # `device_put` between processes needs these, and hangs if the first has port 0.
+        jax.config.update("jax_cross_host_transfer_socket_address", f"127.0.0.1:{29600 + rank}")
+        jax.config.update("jax_cross_host_transport_addresses", "127.0.0.1:0")
     jax.distributed.initialize(
         COORDINATOR,
         num_processes=processes,

@@ -15,7 +15,7 @@ from byway.collectives._sparse import is_sparse
 from byway.collectives._trees import Groups, paths
 
 # Only a concrete `jax.Array` has all of these.
-_type_of = attrgetter("aval.shape", "aval.dtype", "sharding", "committed")
+_TYPE = [attrgetter(name) for name in ("aval", "sharding", "committed")]
 
 
 def all_reduce[Tree](
@@ -65,7 +65,9 @@ class _Call:
     def __init__(self, groups: Groups, arithmetic: Arithmetic, hints: Hints) -> None:
         self.groups, self.arithmetic, self.hints = groups, arithmetic, hints
         self.arrays = list(chain.from_iterable(zip(*groups.leaves, strict=True)))
-        self._key = groups.structure, arithmetic, hints, tuple(map(_type_of, self.arrays))
+        # A tuple for each array would keep the garbage collector busy.
+        types = [list(map(part, self.arrays)) for part in _TYPE]
+        self._key = groups.structure, arithmetic, hints, types
 
     def forget_arrays(self) -> None:
         """The cache keeps its keys, and must not keep arrays alive."""

@@ -31,6 +31,8 @@ async fn work(controller: &Address, slot: u32, devices: u32) -> byway_link::Resu
         engine: "idle".into(),
     });
     inbox.next::<byway_link::Result<Welcome>>().await?.message?;
+    // The port for its peers, which never come.
+    outbox.send(&0u16);
     let info = DeviceInfo { platform: "cpu".into(), kind: "cpu".into(), ..DeviceInfo::default() };
     outbox.send(&Report::Ready(Ok(info)));
     loop {
@@ -58,7 +60,8 @@ fn reply(query: Query, devices: u32) -> Bytes {
         Query::Compile(source) => {
             encode(&byway_idle::describe(&source.module, source.devices.len()))
         }
-        _ => Bytes::new(),
+        // The client package asks for a worker's environment.
+        _ => "{}".into(),
     }
 }
 
