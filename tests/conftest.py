@@ -5,7 +5,7 @@ import byway
 import jax
 import pytest
 
-# A shell starts a background job with Ctrl-C ignored, and the scripts under test would inherit that.
+# A shell starts a background job with Ctrl-C ignored, which the scripts under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
