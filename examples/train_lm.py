@@ -49,7 +49,8 @@ LEARNING_RATE = 3e-3
 SAMPLE_LENGTH = 400
 MIN_CHARACTERS = 200
 
-# How long lost devices may take to be replaced.
+# How often a run starts from its last save, and how long lost devices may take to be replaced.
+ATTEMPTS = 10
 PATIENCE_SECONDS = 300
 
 # A loss is read this many steps after its launch, so the devices never wait for the host.
@@ -388,6 +389,8 @@ def is_loss(error: Exception) -> bool:
 
 
 def when_devices_are_back(make: Callable[[], State]) -> State:
+    # A jitted function keeps the arrays that it closes over on the devices, and those are lost too.
+    jax.clear_caches()
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         try:
@@ -411,12 +414,12 @@ def main() -> None:
     print(f"mesh:  {mesh.shape['data']} (data) x {mesh.shape['tensor']} (tensor)", flush=True)
 
     by_step: dict[int, float] = {}
-    while True:
+    for attempts_left in reversed(range(ATTEMPTS)):
         try:
             state = fit(args, corpus, trainer, state, by_step)
             break
         except Exception as error:
-            if not (args.checkpoint and is_loss(error)):
+            if not (attempts_left and args.checkpoint and is_loss(error)):
                 raise
             print(f"devices were lost, so going back to the last save: {error}", flush=True)
             state = when_devices_are_back(lambda: trainer.init(args.seed))
