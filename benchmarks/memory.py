@@ -8,11 +8,11 @@ import psutil
 from benchmarks import launch
 from benchmarks.contest import BenchmarkError, Contestant
 from benchmarks.report import Row
+from benchmarks.usage import MIB
 
 WARM_UP_CALLS = 20_000
 CALLS = 200_000
 CALLS_PER_SAMPLE = 2_000
-MIB = 1 << 20
 
 # About 20 bytes a call: less than one heap allocation, but more than allocators wander.
 ALLOWED_GROWTH = 4 * MIB
