@@ -160,10 +160,11 @@ def main() -> int:
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--freezes", type=float, default=0.1, help="the share that are freezes")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--team-size", type=int, help="3 has worker 0 lead the others")
     args = parser.parse_args()
     normal = np.random.default_rng(0).normal(size=(2, WIDTH, WIDTH))
     start = list((normal / WIDTH**0.5).astype(np.float32))
-    with byway.start(workers=WORKERS):
+    with byway.start(workers=WORKERS, team_size=args.team_size):
         saboteur = Saboteur(args.faults, args.freezes, args.seed)
         weights, rounds, early = survive(start, saboteur)
         late = footprint()

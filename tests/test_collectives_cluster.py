@@ -83,6 +83,17 @@ def test_a_pack_waits_only_for_its_own_leaves(cluster, ones, function):
     assert values([late]) == [3]
 
 
+def test_an_input_that_is_donated_meanwhile_keeps_its_value(ones):
+    in_place = jax.jit(lambda x: x + 1, donate_argnums=0)
+    xs = [jax.device_put(np.zeros(256, np.int32), device) for device in jax.devices()[::2]]
+    sums = []
+    for _ in range(200):
+        xs = [in_place(x) for x in xs]
+        sums.append(all_reduce(xs, "sum")[0])
+    for step, total in enumerate(sums, 1):
+        np.testing.assert_array_equal(total, step * len(xs))
+
+
 def test_more_packs_than_a_session_may_have_unfinished(ones):
     trees = [[jax.device_put(np.float32(1), x.sharding)] * 1100 for x in ones[:2]]
     sums = jax.block_until_ready(all_reduce(trees, "sum", Hints(1)))

@@ -94,6 +94,19 @@ def test_a_worker_lost_in_a_collective_costs_one_exception(cluster, number, caus
     assert jax.device_put(kept, on(2, 0)).tolist() == [1, 1]
 
 
+def test_a_fetch_that_was_announced_early_names_the_lost_worker(cluster):
+    increment = jax.jit(lambda x: x + 1)
+    x = jax.device_put(np.int32(0), jax.devices()[1])
+    for count in range(1, 50):
+        x = increment(x)
+        assert x.item() == count
+    pid = send(cluster, 1, signal.SIGSTOP)
+    threading.Timer(0.3, os.kill, (pid, signal.SIGKILL)).start()
+    with pytest.raises(Lost, match=r"DATA_LOSS.*worker 1"):
+        np.asarray(increment(x))
+    await_replacement(cluster, 1, pid)
+
+
 def test_state_in_a_lost_worker_never_starts_afresh(cluster):
     @colocated_python.colocated_python_class
     class Counter:

@@ -1,8 +1,9 @@
 //! Plans that rebuild an array's shards under another sharding.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 
-use crate::{ArraySpec, DeviceId, Invalid, Region, require};
+use crate::{ArraySpec, DeviceId, Invalid, Region, Tiling, require};
 
 /// A box of elements that one new shard takes from one old shard.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -19,7 +20,7 @@ pub struct Piece {
 ///
 /// `home` names the process that holds a device. A piece comes from a replica on the same device if
 /// there is one, then from one in the same process, and otherwise from the replicas in turn.
-pub fn plan_reshard<P: Eq>(
+pub fn plan_reshard<P: Eq + Hash>(
     from: &ArraySpec,
     to: &ArraySpec,
     home: impl Fn(DeviceId) -> P,
@@ -32,25 +33,24 @@ pub fn plan_reshard<P: Eq>(
         to.dtype(),
         to.shape()
     );
-    let mut tiles = tiles(from)?;
+    let mut tiles = Tiles::of(from)?;
+    let (mut on_device, mut in_process) = (HashMap::new(), HashMap::new());
+    for (shard, (&device, &tile)) in from.devices().iter().zip(&tiles.of_shard).enumerate() {
+        on_device.entry((tile, device)).or_insert(shard);
+        in_process.entry((tile, home(device))).or_insert(shard);
+    }
     let mut plan = Vec::with_capacity(to.devices().len());
-    // A process that needs one tile for several devices takes it from the same replica each time,
-    // so that the caller can send it once.
-    let mut previous: Vec<Option<(P, usize)>> = tiles.iter().map(|_| None).collect();
     for (shard, &device) in to.devices().iter().enumerate() {
         let wanted = region(to, shard)?;
         let mut pieces = Vec::new();
-        for (tile, previous) in tiles.iter_mut().zip(&mut previous) {
+        for number in tiles.near(from, &wanted) {
+            let tile = &mut tiles.all[number];
             let Some(common) = tile.region.intersect(&wanted) else { continue };
-            let holder = |test: &dyn Fn(DeviceId) -> bool| {
-                tile.replicas.iter().copied().find(|&replica| test(from.devices()[replica]))
-            };
-            let here = home(device);
-            let source = holder(&|held| held == device)
-                .or_else(|| holder(&|held| home(held) == here))
-                .or_else(|| previous.take().filter(|(p, _)| *p == here).map(|(_, source)| source))
-                .unwrap_or_else(|| tile.next_replica());
-            *previous = Some((here, source));
+            // A process that needs one tile for several devices takes it from the same replica each
+            // time, so that the caller can send it once.
+            let source = on_device.get(&(number, device)).copied().unwrap_or_else(|| {
+                *in_process.entry((number, home(device))).or_insert_with(|| tile.next_replica())
+            });
             let (from, to) = (common.within(&tile.region), common.within(&wanted));
             pieces.push(Piece { source, from, to });
         }
@@ -59,6 +59,14 @@ pub fn plan_reshard<P: Eq>(
         plan.push(pieces);
     }
     Ok(plan)
+}
+
+/// The distinct regions of an array's shards.
+struct Tiles {
+    all: Vec<Tile>,
+    of_shard: Vec<usize>,
+    /// The tile in each cell of a grid, in row-major order.
+    of_cell: HashMap<usize, usize>,
 }
 
 struct Tile {
@@ -74,17 +82,42 @@ impl Tile {
     }
 }
 
-fn tiles(spec: &ArraySpec) -> Result<Vec<Tile>, Invalid> {
-    let mut tiles = Vec::new();
-    let mut positions = HashMap::new();
-    for shard in 0..spec.devices().len() {
-        let position = *positions.entry(region(spec, shard)?).or_insert_with_key(|region| {
-            tiles.push(Tile { region: region.clone(), replicas: Vec::new(), turns: 0 });
-            tiles.len() - 1
-        });
-        tiles[position].replicas.push(shard);
+impl Tiles {
+    fn of(spec: &ArraySpec) -> Result<Self, Invalid> {
+        let (mut all, mut of_shard, mut positions) = (Vec::new(), Vec::new(), HashMap::new());
+        for shard in 0..spec.devices().len() {
+            let position = *positions.entry(region(spec, shard)?).or_insert_with_key(|region| {
+                all.push(Tile { region: region.clone(), replicas: Vec::new(), turns: 0 });
+                all.len() - 1
+            });
+            all[position].replicas.push(shard);
+            of_shard.push(position);
+        }
+        let cells = match &spec.sharding().tiling {
+            Tiling::Grid { tile_of_shard, .. } => &tile_of_shard[..],
+            _ => &[],
+        };
+        let of_cell = cells.iter().map(|&cell| cell as usize).zip(of_shard.clone()).collect();
+        Ok(Self { all, of_shard, of_cell })
     }
-    Ok(tiles)
+
+    /// The tiles that may meet a region. In a grid they are found without looking at the others.
+    fn near(&self, spec: &ArraySpec, region: &Region) -> Vec<usize> {
+        let Tiling::Grid { tiles: grid, .. } = &spec.sharding().tiling else {
+            return (0..self.all.len()).collect();
+        };
+        if region.shape.elements() == 0 {
+            return Vec::new();
+        }
+        let mut cells = vec![0];
+        for (axis, &count) in grid.iter().enumerate() {
+            let (step, start) = (spec.shape()[axis].div_ceil(count), region.origin[axis]);
+            let span = start / step..(start + region.shape[axis]).div_ceil(step);
+            cells =
+                cells.iter().flat_map(|cell| span.clone().map(move |n| cell * count + n)).collect();
+        }
+        cells.iter().filter_map(|cell| self.of_cell.get(cell).copied()).collect()
+    }
 }
 
 fn region(spec: &ArraySpec, shard: usize) -> Result<Region, Invalid> {

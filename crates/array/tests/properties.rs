@@ -80,6 +80,26 @@ proptest! {
 }
 
 #[test]
+fn a_plan_looks_at_each_device_a_few_times() {
+    const DEVICES: usize = 4096;
+    let spec = |rows: usize| {
+        let devices = DeviceList::new((0..DEVICES as u32).map(DeviceId).collect()).unwrap();
+        let assignment: Vec<_> = (0..DEVICES as u32).rev().collect();
+        let tiling = Tiling::grid(shape(&[rows]), &assignment).unwrap();
+        let sharding = Sharding { devices, memory: MemoryKind::Device, tiling };
+        ArraySpec::new(DType::U8, shape(&[DEVICES]), sharding).unwrap()
+    };
+    let looks = std::cell::Cell::new(0);
+    let home = |device: DeviceId| {
+        looks.set(looks.get() + 1);
+        device.0 / 8
+    };
+    let plan = plan_reshard(&spec(8), &spec(2), home).unwrap();
+    assert!(plan.iter().all(|pieces| pieces.len() == 4));
+    assert!(looks.get() <= 5 * DEVICES, "{}", looks.get());
+}
+
+#[test]
 fn contradictory_shapes_and_shardings_are_refused() {
     assert!(Shape::from_signed(&[2, -1]).is_err());
     assert!(Shape::new(vec![0, 1 << 40, 1 << 40]).is_err());

@@ -193,6 +193,10 @@ pub struct Cluster {
     /// How many replacements in a row may fail to come up; 0 never replaces a worker
     #[arg(long, value_name = "N", default_value_t = 5)]
     pub max_restarts: u32,
+    /// Send commands through one worker in every N; 1 sends to each directly [default: 1 below 64
+    /// workers, and then about the root of their number]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(byway_server::LARGEST_TEAM)))]
+    pub team_size: Option<u32>,
 }
 
 impl Cluster {
@@ -220,6 +224,7 @@ impl Cluster {
             launch_deadline,
             client_timeout,
             max_restarts,
+            team_size,
         } = self;
         let mut flags = vec![
             format!("--workers={workers}"),
@@ -235,6 +240,7 @@ impl Cluster {
             launch_deadline.map(|limit| format!("--launch-deadline={}", limit.as_secs_f64())),
         );
         flags.extend(devices_per_worker.map(|count| format!("--devices-per-worker={count}")));
+        flags.extend(team_size.map(|size| format!("--team-size={size}")));
         flags.extend(memory_per_worker.map(|bytes| format!("--memory-per-worker={bytes}")));
         flags.extend(worker_env.iter().map(|(name, value)| format!("--worker-env={name}={value}")));
         flags

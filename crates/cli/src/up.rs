@@ -31,8 +31,8 @@ pub async fn up(args: UpArgs, python: PathBuf) -> Result<i32> {
         if attached && access.credentials.is_none() { None } else { access.load()? };
     let placement = scheduler.placement(grace, credentials.as_ref())?;
     let credentials = placement.as_ref().map(|placed| placed.credentials.clone()).or(credentials);
-    let server = Server::start(Options { credentials, ..cluster.server_options(listen) });
-    let server = server.await?;
+    let options = Options { credentials, ..cluster.server_options(listen) };
+    let server = Server::start_with_teams(options, cluster.team_size).await?;
     code.apply(&server);
     server.echo_logs(attached);
     if attached {
@@ -70,7 +70,7 @@ pub async fn controller(args: ControllerArgs) -> Result<i32> {
     cluster.check()?;
     let signalled = grace.controller(false)?;
     let options = Options { credentials: access.load()?, ..cluster.server_options(listen) };
-    let server = Server::start(options).await?;
+    let server = Server::start_with_teams(options, cluster.team_size).await?;
     code.apply(&server);
     tokio::select! {
         () = signalled(&server) => {

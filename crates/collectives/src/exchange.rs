@@ -35,21 +35,24 @@ pub trait Peers: Sync {
 /// It computes on the thread that polls it, while the bytes are in that core's cache, and yields
 /// after each batch.
 pub async fn exchange(orders: &Orders, shards: &[Bytes], peers: &impl Peers) -> Result<Vec<Bytes>> {
-    let buffers = orders.buffers.iter().map(|&bytes| AlignedBuf::to_overwrite(bytes));
-    let buffers = Mutex::new(buffers.collect::<Result<_>>()?);
+    let buffers = Mutex::new(orders.buffers.iter().map(|_| None).collect());
     let run = Run { orders, shards, peers, buffers, batches: Mutex::new(orders.batches.iter()) };
     let owning: Vec<_> = (0..BATCHES_AT_ONCE).map(|_| run.own_batches()).collect();
     let receiving: Vec<_> = orders.receipts.iter().map(|receipt| run.receive(receipt)).collect();
     let offering = run.offer(&orders.offers, shards);
     try_join3(try_join_all(owning), offering, try_join_all(receiving)).await?;
-    Ok(run.buffers.into_inner().into_iter().map(AlignedBuf::freeze).collect())
+    let finish = |(buffer, &bytes): (Option<_>, _)| {
+        buffer.map_or_else(|| AlignedBuf::zeroed(bytes), Ok).map(AlignedBuf::freeze)
+    };
+    run.buffers.into_inner().into_iter().zip(&orders.buffers).map(finish).collect()
 }
 
 struct Run<'a, P> {
     orders: &'a Orders,
     shards: &'a [Bytes],
     peers: &'a P,
-    buffers: Mutex<Vec<AlignedBuf>>,
+    /// Each is made when its first bytes come, so that it is touched only once.
+    buffers: Mutex<Vec<Option<AlignedBuf>>>,
     /// Those that have not been started.
     batches: Mutex<std::slice::Iter<'a, Batch>>,
 }
@@ -101,7 +104,16 @@ impl<P: Peers> Run<'_, P> {
         let mut buffers = self.buffers.lock();
         places.iter().try_for_each(|(offset, window)| {
             let buffer = buffers.get_mut(window.source).ok_or_else(outside)?;
-            window.write(buffer, results.get(*offset..).ok_or_else(outside)?)
+            let size = self.orders.buffers[window.source];
+            let dense = results.get(*offset..).ok_or_else(outside)?;
+            match buffer {
+                Some(buffer) => window.write(buffer, dense),
+                None if window.is_all_of(size) => {
+                    *buffer = Some(AlignedBuf::copy_of(dense.get(..size).ok_or_else(outside)?)?);
+                    Ok(())
+                }
+                None => window.write(buffer.insert(AlignedBuf::to_overwrite(size)?), dense),
+            }
         })
     }
 }
@@ -113,6 +125,13 @@ fn gather(offer: &Offer, sources: &[Bytes]) -> Result<Bytes> {
     Ok(match &mut pieces[..] {
         [Cow::Borrowed(only)] => sources[offer.windows[0].source].slice_ref(only),
         [Cow::Owned(only)] => std::mem::take(only).into(),
-        several => several.concat().into(),
+        several => {
+            let mut message = AlignedBuf::to_overwrite(several.iter().map(|p| p.len()).sum())?;
+            let mut rest = &mut message[..];
+            for piece in several {
+                rest.split_off_mut(..piece.len()).ok_or_else(outside)?.copy_from_slice(piece);
+            }
+            message.freeze()
+        }
     })
 }

@@ -104,6 +104,11 @@ impl Window {
         Self { source, offset, bytes, gaps }
     }
 
+    /// Whether it is the whole of a source of this size.
+    pub fn is_all_of(&self, size: usize) -> bool {
+        (self.offset, self.bytes) == (0, size) && self.gaps.is_none()
+    }
+
     /// Its elements as dense bytes.
     pub fn read<'a>(&self, sources: &'a [impl AsRef<[u8]>]) -> Result<Cow<'a, [u8]>> {
         let source = sources.get(self.source).ok_or_else(outside)?.as_ref();

@@ -135,6 +135,11 @@ impl Controller {
         self.wait(ops.to_vec(), error.map_or(Ok(()), Err))
     }
 
+    /// Whether an op, which must have been submitted since the last poll, has failed already.
+    pub fn has_failed(&self, op: OpId) -> bool {
+        self.ops.live[&op].error.is_some()
+    }
+
     /// Notes that all of an upload's bytes are on their way to its workers.
     pub fn fed(&mut self, upload: OpId) {
         if self.ops.live.contains_key(&upload) {

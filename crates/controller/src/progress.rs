@@ -6,7 +6,7 @@ use std::sync::Arc;
 use byway_link::{OpId, SessionId, WorkerId};
 
 use crate::Controller;
-use crate::ops::{Kind, Stage};
+use crate::ops::{Kind, Op, Stage};
 
 /// A launch that some workers must finish before any other that they have been sent.
 #[derive(Debug, Clone)]
@@ -23,7 +23,25 @@ pub struct FrontLaunch {
     pub holds_up_others: bool,
 }
 
+/// How long a program may have taken lately for its end to count as imminent.
+const BRIEF_MICROS: u64 = 500;
+
 impl Controller {
+    /// Whether all that a session waits for is one brief program, which cannot call back into it.
+    pub fn is_nearly_idle(&self, session: SessionId) -> bool {
+        let is_brief = |op: &Op| match op.kind {
+            Kind::Launch { program, collective: false, .. } if op.error.is_none() => {
+                let loaded = &self.programs[&program];
+                loaded.program.callbacks.is_none()
+                    && loaded.micros.is_some_and(|m| m < BRIEF_MICROS)
+            }
+            _ => false,
+        };
+        // Another session's work may stand in the way.
+        self.ops.live.len() <= 1
+            && self.ops.live.values().all(|op| op.session == session && is_brief(op))
+    }
+
     /// The first unanswered launch of each worker.
     pub fn front_launches(&self) -> Vec<FrontLaunch> {
         let launches =

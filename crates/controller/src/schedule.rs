@@ -31,7 +31,7 @@ pub struct LoadedProgram {
     /// Those of its workers that have not been sent it.
     pub unaware: Vec<WorkerId>,
     /// How long its launches have taken lately.
-    micros: Option<u64>,
+    pub micros: Option<u64>,
 }
 
 #[derive(Default)]

@@ -48,6 +48,21 @@ impl AlignedBuf {
         if len < LEAST_REUSED { Self::zeroed(len) } else { Self::on(Pages::used(len), len, true) }
     }
 
+    /// A copy of these bytes.
+    pub fn copy_of(bytes: &[u8]) -> Result<Self> {
+        if bytes.len() >= LEAST_REUSED {
+            let mut copy = Self::to_overwrite(bytes.len())?;
+            copy.copy_from_slice(bytes);
+            return Ok(copy);
+        }
+        let mut heap = Vec::<u8>::with_capacity(bytes.len() + ALIGNMENT);
+        let padding = heap.as_ptr().addr().wrapping_neg() % ALIGNMENT;
+        heap.resize(padding, 0);
+        heap.extend_from_slice(bytes);
+        let start = NonNull::from(&mut heap[padding..]).cast();
+        Ok(Self { start, len: bytes.len(), pages: None, _heap: heap, is_reused: false })
+    }
+
     /// Shares the bytes, which can no longer change.
     pub fn freeze(self) -> Bytes {
         Bytes::from_owner(self)

@@ -68,11 +68,12 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
 
     /// The next frame. The end of the stream is an error. Not safe to cancel.
     pub async fn next<M: DeserializeOwned>(&mut self) -> Result<Frame<M>> {
-        let (message, payload) = self.next_raw().await?;
-        Ok(Frame { message: decode(&message)?, payload })
+        let (message, len) = self.message().await?;
+        Ok(Frame { message, payload: self.payload(len).await? })
     }
 
-    pub(crate) async fn next_raw(&mut self) -> Result<(BytesMut, Bytes)> {
+    /// The next frame's message and the size of its payload, which must be read next.
+    pub async fn message<M: DeserializeOwned>(&mut self) -> Result<(M, usize)> {
         self.fill(PREFIX).await?;
         let (header, payload) = self.lengths();
         if payload.saturating_add(header as u64) > self.limit {
@@ -81,15 +82,25 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
         }
         self.buffer.advance(PREFIX);
         self.fill(header).await?;
-        let message = self.buffer.split_to(header);
-        if payload == 0 {
-            return Ok((message, Bytes::new()));
+        Ok((decode(&self.buffer.split_to(header))?, payload as usize))
+    }
+
+    /// Reads a payload of this size.
+    pub async fn payload(&mut self, len: usize) -> Result<Bytes> {
+        if len == 0 {
+            return Ok(Bytes::new());
         }
-        let mut bytes = AlignedBuf::to_overwrite(payload as usize)?;
-        let buffered = self.buffer.len().min(bytes.len());
-        self.buffer.copy_to_slice(&mut bytes[..buffered]);
-        self.reader.read_exact(&mut bytes[buffered..]).await?;
-        Ok((message, bytes.freeze()))
+        let mut bytes = AlignedBuf::to_overwrite(len)?;
+        self.payload_into(&mut bytes).await?;
+        Ok(bytes.freeze())
+    }
+
+    /// Reads a payload straight to where it is needed.
+    pub async fn payload_into(&mut self, place: &mut [u8]) -> Result<()> {
+        let buffered = self.buffer.len().min(place.len());
+        self.buffer.copy_to_slice(&mut place[..buffered]);
+        self.reader.read_exact(&mut place[buffered..]).await?;
+        Ok(())
     }
 
     fn lengths(&self) -> (usize, u64) {

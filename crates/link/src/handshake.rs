@@ -46,6 +46,8 @@ pub enum Role {
     Grpc,
     /// A tunnel, to the controller. HTTP follows instead of frames.
     Http,
+    /// The leader of a [`Team`](crate::Team), to a member.
+    Leader,
 }
 
 /// What a worker tells the controller when it joins.
@@ -98,7 +100,7 @@ impl Knock {
     pub async fn admit(mut self) -> Result<Stream> {
         send(&mut self.stream, &[], &Verdict::Ok(self.patience)).await?;
         // A suspended client leaves its socket full, and a worker never does.
-        let is_read = matches!(self.role, Role::Worker | Role::Peer);
+        let is_read = matches!(self.role, Role::Worker | Role::Peer | Role::Leader);
         watch(&self.stream, self.patience, is_read)?;
         Ok(self.stream)
     }

@@ -24,6 +24,7 @@ mod pages;
 mod program;
 mod shared;
 mod stream;
+mod team;
 mod work;
 
 pub use address::{Address, DEFAULT_PORT};
@@ -47,6 +48,7 @@ pub use program::{
     CALLBACK_STREAM, Callbacks, Compiled, Inspection, Port, Program, Signature, Source,
 };
 pub use stream::{Stream, keep_alive};
+pub use team::{Lead, Members, Shared, Team};
 pub use work::{
     Build, CHUNK_BYTES, HASH, HashOrders, INLINE_BYTES, NewBuffer, Origin, Part, Send, ShardRef,
     Shards, Task, Work,

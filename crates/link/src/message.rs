@@ -7,8 +7,8 @@ use byway_array::{DeviceId, runs};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    BufferId, Epoch, Error, OpId, Program, ProgramId, Result, SessionId, Shards, Source, Task,
-    WorkerId,
+    BufferId, Epoch, Error, Lead, Members, OpId, Program, ProgramId, Result, SessionId, Shards,
+    Shared, Source, Task, WorkerId,
 };
 
 /// From the controller to a worker. Ids are global, so one encoding serves all its workers.
@@ -61,6 +61,10 @@ pub enum Command {
     Query(u64, Query),
     /// Answers the [`Report::Ask`] with this number.
     Answer(u64, Result<Bytes>),
+    /// Has it lead its [`Team`](crate::Team) from now on.
+    Lead(Lead),
+    /// Wraps a command that may also come through the team's leader.
+    Shared(Shared),
 }
 
 /// One run of a program.
@@ -121,6 +125,22 @@ pub enum Report {
     Reply(u64, Result<Bytes>),
     /// Asks for a [`Command::Answer`] with this number.
     Ask(u64, Question),
+    /// A leader has links to these members now.
+    Reaches {
+        /// That of its [`Lead`].
+        term: u64,
+        /// The members.
+        members: Members,
+    },
+    /// These members of a leader's team are done with a launch. Each says so too, but later.
+    Gathered {
+        /// The launch.
+        op: OpId,
+        /// The members.
+        members: Members,
+        /// The longest that it kept one of them busy.
+        micros: u32,
+    },
 }
 
 /// What a worker can ask of the controller.

@@ -19,6 +19,9 @@ use crate::{Code, Error, Result, encode_frame};
 /// A batch buffer that a large program has grown past this size is not kept for reuse.
 const KEPT_BYTES: usize = 1 << 20;
 
+/// Frames that may wait go out all the same once they have this many bytes.
+const WAITING_BYTES: usize = 32 << 10;
+
 /// Queues frames from any thread. The connection closes when the last clone is dropped.
 #[derive(Clone)]
 pub struct Outbox(Arc<Owner>);
@@ -34,7 +37,11 @@ struct Shared {
 
 #[derive(Default)]
 struct Queue {
+    /// Frames that other outboxes have too, each after the small ones that came before it.
+    common: Vec<(Vec<u8>, Bytes)>,
     small: Vec<u8>,
+    /// Whether anything in `small` must go out now.
+    is_due: bool,
     bulk: VecDeque<Bulk>,
     closed: bool,
 }
@@ -68,7 +75,7 @@ impl Outbox {
 
     /// Queues a message with a copy of a small payload.
     pub fn send_with(&self, message: &impl Serialize, payload: &[u8]) {
-        self.append(|out| {
+        self.append(true, |Queue { small: out, .. }| {
             encode_frame(message, payload.len(), out);
             out.extend_from_slice(payload);
         });
@@ -76,7 +83,27 @@ impl Outbox {
 
     /// Queues frames made by [`encode_frame`].
     pub fn send_encoded(&self, frames: &[u8]) {
-        self.append(|out| out.extend_from_slice(frames));
+        self.append(true, |queue| queue.small.extend_from_slice(frames));
+    }
+
+    /// Like [`send_encoded`](Self::send_encoded), without a copy.
+    pub fn send_shared(&self, frames: Bytes) {
+        self.append(true, |queue| queue.common.push((std::mem::take(&mut queue.small), frames)));
+    }
+
+    /// Queues a message that costs no write of its own: it goes out before the next one that does.
+    pub fn send_later(&self, message: &impl Serialize) {
+        self.append(false, |queue| encode_frame(message, 0, &mut queue.small));
+    }
+
+    /// Like [`send_later`](Self::send_later), for frames made by [`encode_frame`].
+    pub fn send_encoded_later(&self, frames: &[u8]) {
+        self.append(false, |queue| queue.small.extend_from_slice(frames));
+    }
+
+    /// Sends what was left for later.
+    pub fn flush(&self) {
+        self.send_encoded(&[]);
     }
 
     /// Queues a message with a large payload behind everything queued so far. The future resolves
@@ -103,16 +130,16 @@ impl Outbox {
         self.0.0.aborted.notify_one();
     }
 
-    fn append(&self, write: impl FnOnce(&mut Vec<u8>)) {
+    fn append(&self, is_due: bool, write: impl FnOnce(&mut Queue)) {
         let shared = &self.0.0;
         let mut queue = shared.queue.lock();
         if queue.closed {
             return;
         }
-        let was_empty = queue.small.is_empty();
-        write(&mut queue.small);
-        drop(queue);
-        if was_empty {
+        write(&mut queue);
+        if !queue.is_due && (is_due || queue.small.len() >= WAITING_BYTES) {
+            queue.is_due = true;
+            drop(queue);
             shared.wake.notify_one();
         }
     }
@@ -128,17 +155,23 @@ impl Drop for Owner {
 async fn write_frames(shared: &Shared, mut writer: impl AsyncWrite + Unpin) -> std::io::Result<()> {
     let mut batch = Vec::new();
     loop {
-        let (bulk, closed) = {
+        let (common, bulk, closed) = {
             let mut queue = shared.queue.lock();
-            std::mem::swap(&mut batch, &mut queue.small);
-            (queue.bulk.pop_front(), queue.closed)
+            if std::mem::take(&mut queue.is_due) || !queue.bulk.is_empty() || queue.closed {
+                std::mem::swap(&mut batch, &mut queue.small);
+            }
+            (std::mem::take(&mut queue.common), queue.bulk.pop_front(), queue.closed)
         };
+        let is_idle = common.is_empty() && batch.is_empty();
+        for (small, frames) in common {
+            writer.write_all_buf(&mut (&small[..]).chain(frames)).await?;
+        }
         match bulk {
             Some(Bulk { header, payload, written }) => {
                 writer.write_all_buf(&mut (&batch[..]).chain(&header[..]).chain(payload)).await?;
                 let _ = written.send(());
             }
-            None if !batch.is_empty() => writer.write_all(&batch).await?,
+            None if !is_idle => writer.write_all(&batch).await?,
             None if closed => return writer.shutdown().await,
             None => shared.wake.notified().await,
         }

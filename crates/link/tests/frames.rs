@@ -13,6 +13,33 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
+    fn frames_keep_their_order_however_they_are_queued(
+        ways in prop::collection::vec((0..3u8, any::<bool>()), 1..20),
+    ) {
+        block_on(async {
+            let (near, far) = tokio::io::duplex(1 << 10);
+            let outbox = Outbox::new(near);
+            for (number, &(way, pauses)) in ways.iter().enumerate() {
+                let mut frame = Vec::new();
+                encode_frame(&number, 0, &mut frame);
+                match way {
+                    0 => outbox.send(&number),
+                    1 => outbox.send_later(&number),
+                    _ => outbox.send_shared(frame.into()),
+                }
+                if pauses {
+                    tokio::task::yield_now().await;
+                }
+            }
+            outbox.flush();
+            let mut reader = FrameReader::new(far, u64::MAX);
+            for number in 0..ways.len() {
+                assert_eq!(reader.next::<usize>().await.unwrap().message, number);
+            }
+        });
+    }
+
+    #[test]
     fn frames_arrive_whole_aligned_and_in_order(
         frames in prop::collection::vec((any::<String>(), prop::collection::vec(any::<u8>(), 0..300)), 1..8),
         pipe in 1..100usize,

@@ -47,6 +47,10 @@ fn object(handle: &Handle) -> &Py<PyAny> {
     handle.downcast_ref().expect("every handle is a Python object")
 }
 
+fn is_dense(port: &Port) -> bool {
+    port.layout.is_none() && !port.spec.dtype.is_packed()
+}
+
 fn ids(devices: &[DeviceId]) -> Vec<u32> {
     devices.iter().map(|device| device.0).collect()
 }
@@ -153,18 +157,22 @@ impl Engine for JaxEngine {
         if port.spec.bytes() == 0 {
             return Ok(Bytes::new());
         }
-        let is_dense = port.layout.is_none() && !port.spec.dtype.is_packed();
-        let is_small = is_dense && self.own_memory.is_none() && port.spec.bytes() <= COPIED_BYTES;
         with_python(|py| {
-            let array = object(array).bind(py);
-            // An array of several shards offers no buffer, nor does one of bfloat16.
-            let copy = (is_small && shard == 0).then(|| memory::copy(array, port.spec.bytes()));
-            if let Some(copy) = copy.flatten() {
-                return Ok(copy);
+            let is_small = shard == 0 && port.spec.bytes() <= COPIED_BYTES;
+            if let Some(view) = is_small.then(|| self.view(port, array)).flatten() {
+                return Ok(Bytes::copy_from_slice(&view));
             }
-            let args = (array, shard, memory::spec(&port.spec), is_dense);
+            let args = (object(array), shard, memory::spec(&port.spec), is_dense(port));
             memory::borrow(&self.call(py, "lend", args)?)
         })
+    }
+
+    fn view(&self, port: &Port, array: &Handle) -> Option<Bytes> {
+        if !is_dense(port) || self.own_memory.is_some() || port.spec.bytes() == 0 {
+            return None;
+        }
+        // An array of several shards offers no buffer, nor does one of bfloat16.
+        Python::attach(|py| memory::view(object(array).bind(py), array.clone(), port.spec.bytes()))
     }
 
     fn assemble(&self, spec: &ShardSpec, shards: &[(Handle, usize)]) -> Result<Handle> {

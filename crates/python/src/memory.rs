@@ -30,15 +30,15 @@ pub fn spec(spec: &ShardSpec) -> (&'static str, Vec<usize>, &'static str) {
 }
 
 /// Memory that a Python object keeps alive.
-struct Lent {
-    _owner: Py<PyAny>,
+struct Lent<T> {
+    _owner: T,
     address: usize,
     len: usize,
 }
 
-impl AsRef<[u8]> for Lent {
+impl<T> AsRef<[u8]> for Lent<T> {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: `borrow` states what the Python side promises of this memory.
+        // SAFETY: `borrow` and `view` state what their callers promise of this memory.
         unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len) }
     }
 }
@@ -46,18 +46,17 @@ impl AsRef<[u8]> for Lent {
 /// Takes a `byway._worker.shards.Loan`: an owner, and the address and size of memory that stays
 /// valid and unchanged for as long as the owner lives.
 pub fn borrow(loan: &Bound<'_, PyAny>) -> PyResult<Bytes> {
-    let (_owner, address, len) = loan.extract()?;
+    let (_owner, address, len): (Py<PyAny>, _, _) = loan.extract()?;
     Ok(if len == 0 { Bytes::new() } else { Bytes::from_owner(Lent { _owner, address, len }) })
 }
 
-/// A copy of an object's bytes, if it offers this many, densely, through the buffer protocol.
-pub fn copy(object: &Bound<'_, PyAny>, len: usize) -> Option<Bytes> {
-    let buffer = PyUntypedBuffer::get(object).ok()?;
+/// The memory of a jaxlib array, if it offers this many bytes, densely, through the buffer protocol.
+/// `_owner` must keep the array alive, and nobody may donate it while the bytes are in use.
+pub fn view(array: &Bound<'_, PyAny>, _owner: impl Send + 'static, len: usize) -> Option<Bytes> {
+    let buffer = PyUntypedBuffer::get(array).ok()?;
     let fits = buffer.is_c_contiguous() && buffer.len_bytes() == len;
-    // SAFETY: the buffer is `len` bytes without gaps, and stays valid until it is released.
-    let bytes =
-        fits.then(|| unsafe { std::slice::from_raw_parts(buffer.buf_ptr().cast(), len) })?;
-    let copy = Bytes::copy_from_slice(bytes);
-    buffer.release(object.py());
-    Some(copy)
+    let address = buffer.buf_ptr() as usize;
+    // It is the array's own memory, so it stays. Releasing it later would take the GIL.
+    buffer.release(array.py());
+    fits.then(|| Bytes::from_owner(Lent { _owner, address, len }))
 }

@@ -58,7 +58,7 @@ impl<S: Stream<Item = Result<proto::IfrtRequest, Status>> + Unpin> Batches<S> {
 }
 
 /// Whether the client goes on without the answer.
-fn is_streamed(request: &Request) -> bool {
+pub fn is_streamed(request: &Request) -> bool {
     match request {
         Request::Execute(run) => !run.results.is_empty(),
         Request::Destruct(_) | Request::Upload(_) | Request::Regroup { .. } => true,

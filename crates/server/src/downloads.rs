@@ -2,16 +2,19 @@
 //!
 //! A worker offers a shard once it is ready, and the client is told to look it up. A small one comes
 //! with the offer. A large one stays on the worker and is pulled as fast as the client reads.
+//!
+//! If the offer is imminent the client is told at once, so that its lookup is set up meanwhile. That
+//! is not done for any other: a lookup holds one of its threads, and has no room for a long error.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_ifrt::{Handle, Ticket};
-use byway_link::{CHUNK_BYTES, Command, Error, OpId, Result, SessionId, WorkerId};
+use byway_link::{CHUNK_BYTES, Command, Error, INLINE_BYTES, OpId, Result, SessionId, WorkerId};
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use rustc_hash::FxHashMap;
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
 use crate::hub::{Hub, State};
 
@@ -31,6 +34,7 @@ pub struct Downloads {
 pub enum Offer {
     Whole(Bytes),
     Held { worker: WorkerId, incarnation: u64, op: OpId, size: u64 },
+    Imminent(oneshot::Receiver<Result<Offer>>),
 }
 
 impl Downloads {
@@ -52,9 +56,19 @@ impl State {
         strides: Option<Vec<usize>>,
     ) -> Result<()> {
         let array = self.controller.arrays(id, &[array])?.remove(0);
+        let is_small = array.spec().shard_spec().is_ok_and(|shard| shard.bytes() <= INLINE_BYTES);
+        let is_imminent = is_small && self.controller.is_nearly_idle(id);
         let op = self.controller.download(id, &array, strides)?;
         self.downloads.expected.insert(op, None);
         let wait = self.controller.wait_for_ops(&[op]);
+        if is_imminent && !self.controller.has_failed(op) {
+            let (sender, offer) = oneshot::channel();
+            let displaced = self.session(id).outbound.insert(host_buffer, Offer::Imminent(offer));
+            displaced.into_iter().for_each(|offer| self.decline(offer));
+            self.acknowledge(id, ticket, Ok(()));
+            self.then(wait, move |state, result| state.hand_to_lookup(op, result, sender));
+            return Ok(());
+        }
         self.then(wait, move |state, result| {
             let offer = state.downloads.expected.remove(&op).flatten();
             let unwanted = match (state.sessions.get_mut(&id), offer) {
@@ -100,10 +114,32 @@ impl State {
     }
 
     pub fn decline(&mut self, offer: Offer) {
-        if let Offer::Held { worker, op, .. } = offer {
-            self.send(&[worker], &Command::Decline(op), &[]);
+        match offer {
+            Offer::Whole(_) => {}
+            Offer::Held { worker, op, .. } => self.send(&[worker], &Command::Decline(op), &[]),
+            Offer::Imminent(mut offer) => {
+                offer.try_recv().into_iter().flatten().for_each(|offer| self.decline(offer))
+            }
         }
     }
+
+    fn hand_to_lookup(&mut self, op: OpId, result: Result<()>, to: oneshot::Sender<Result<Offer>>) {
+        let mut offer = self.downloads.expected.remove(&op).flatten();
+        let taken = result.and_then(|()| offer.take().ok_or_else(unoffered));
+        let refused = to.send(taken.map_err(abridge)).err().and_then(Result::ok);
+        offer.or(refused).into_iter().for_each(|offer| self.decline(offer));
+    }
+}
+
+fn unoffered() -> Error {
+    Error::invalid("a download has ended without its bytes")
+}
+
+/// gRPC may drop a status of 8 KiB, in which a byte can take three.
+fn abridge(error: Error) -> Error {
+    let fits = |&(at, _): &(usize, char)| at < 2 << 10;
+    let message: String = error.message.char_indices().take_while(fits).map(|c| c.1).collect();
+    Error { message: message.into(), ..error }
 }
 
 /// A large download under way. Dropping it lets the worker free the rest.
@@ -128,11 +164,13 @@ pub async fn lookup(
         .sessions
         .get_mut(&id)
         .and_then(|session| Some((session.outbound.remove(&handle)?, session.lookups.clone())));
-    let (worker, incarnation, op, size, turns) = match found {
-        None => return Err(Error::invalid(format!("this session has no host buffer {handle}"))),
-        Some((Offer::Whole(bytes), _)) => return Ok(stream::iter([Ok(bytes)]).boxed()),
-        Some((Offer::Held { worker, incarnation, op, size }, turns)) => {
-            (worker, incarnation, op, size, turns)
+    let unknown = || Error::invalid(format!("this session has no host buffer {handle}"));
+    let (mut offer, turns) = found.ok_or_else(unknown)?;
+    let (worker, incarnation, op, size) = loop {
+        match offer {
+            Offer::Whole(bytes) => return Ok(stream::iter([Ok(bytes)]).boxed()),
+            Offer::Held { worker, incarnation, op, size } => break (worker, incarnation, op, size),
+            Offer::Imminent(coming) => offer = coming.await.map_err(|_| unoffered())??,
         }
     };
     let ((sender, chunks), count) = (mpsc::unbounded_channel(), size.div_ceil(CHUNK_BYTES as u64));

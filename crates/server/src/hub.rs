@@ -8,15 +8,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 use byway_controller::{Action, Controller, Limits, WaitId};
 use byway_ifrt::Cluster;
-use byway_link::{
-    Code, Command, Error, OpId, Query, Result, SessionId, Topology, WorkerId, encode_frame,
-};
+use byway_link::{Code, Command, Error, OpId, Query, Result, SessionId, Topology, WorkerId};
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use tokio::sync::{oneshot, watch};
 
 use crate::session::Session;
-use crate::{Options, compile, downloads, mailboxes, rendezvous, roster, uploads};
+use crate::{Options, compile, downloads, mailboxes, rendezvous, roster, teams, uploads};
 
 pub struct Hub {
     pub options: Options,
@@ -31,6 +29,7 @@ pub struct State {
     /// Has no devices until every worker has joined.
     pub controller: Controller,
     pub roster: roster::Roster,
+    pub teams: teams::Teams,
     pub sessions: FxHashMap<SessionId, Session>,
     /// The sessions by the secret that their host buffers come with.
     pub secrets: FxHashMap<u64, SessionId>,
@@ -48,7 +47,6 @@ pub struct State {
     pub relayed_bytes: u64,
     pub tally: crate::tally::Tally,
     waits: FxHashMap<WaitId, Continuation>,
-    frame: Vec<u8>,
 }
 
 type Continuation = Box<dyn FnOnce(&mut State, Result<()>) + Send>;
@@ -58,10 +56,11 @@ type Continuation = Box<dyn FnOnce(&mut State, Result<()>) + Send>;
 pub struct Locked<'a>(MutexGuard<'a, State>);
 
 impl Hub {
-    pub fn new(options: Options) -> Self {
+    pub fn new(options: Options, team_size: Option<u32>) -> Self {
         let state = State {
             controller: Controller::new(Topology::new([]), Limits::default()),
             roster: roster::Roster::new(options.workers, options.slices),
+            teams: teams::Teams::new(options.workers, team_size),
             sessions: FxHashMap::default(),
             secrets: FxHashMap::default(),
             uploads: uploads::Uploads::default(),
@@ -76,7 +75,6 @@ impl Hub {
             relayed_bytes: 0,
             tally: crate::tally::Tally::new(options.workers),
             waits: FxHashMap::default(),
-            frame: Vec::new(),
         };
         let cache = compile::Cache::new(options.cache_dir.clone());
         Self {
@@ -132,14 +130,7 @@ impl State {
         if let Command::Launch(launch) = command {
             byway_spans::advance(launch.op.0, byway_spans::Track::Launch);
         }
-        self.frame.clear();
-        encode_frame(command, payload.len(), &mut self.frame);
-        self.frame.extend_from_slice(payload);
-        for outbox in workers.iter().filter_map(|&worker| self.roster.outbox(worker)) {
-            outbox.send_encoded(&self.frame);
-        }
-        self.frame.clear();
-        self.frame.shrink_to(1 << 20);
+        self.teams.send(&self.roster, workers, command, payload);
     }
 
     fn act(&mut self) {

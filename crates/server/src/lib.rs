@@ -23,12 +23,14 @@ mod profile;
 mod reach;
 mod refusal;
 mod rendezvous;
+mod replies;
 mod roster;
 mod script;
 mod session;
 mod stalls;
 mod status;
 mod tally;
+mod teams;
 mod tunnel;
 mod uploads;
 mod web;
@@ -45,7 +47,7 @@ use crate::accepted::Accepted;
 use crate::hub::Hub;
 
 pub use logs::LogFolder;
-
+pub use teams::LARGEST_TEAM;
 pub use tunnel::open_tunnel;
 
 /// How to run a controller.
@@ -100,9 +102,14 @@ pub struct Server {
 impl Server {
     /// Starts listening on the current runtime.
     pub async fn start(options: Options) -> Result<Self> {
+        Self::start_with_teams(options, None).await
+    }
+
+    /// Like [`start`](Self::start), with so many workers behind each one that passes commands on.
+    pub async fn start_with_teams(options: Options, team_size: Option<u32>) -> Result<Self> {
         let gate = Gate::open(&options.listen, options.credentials.clone(), options.patience());
         let gate = gate.await?;
-        let (address, hub) = (gate.address(), Arc::new(Hub::new(options)));
+        let (address, hub) = (gate.address(), Arc::new(Hub::new(options, team_size)));
         let (grpc, connections) = mpsc::unbounded_channel();
         tokio::spawn(links::keep_time(hub.clone()));
         tokio::spawn(grpc::serve(hub.clone(), connections));
@@ -173,6 +180,6 @@ async fn route(hub: Arc<Hub>, arrival: Arrival, grpc: mpsc::UnboundedSender<Acce
             let (inbox, outbox) = stream.into_link();
             calls::serve(hub, inbox, outbox).await
         }
-        Role::Peer => {}
+        Role::Peer | Role::Leader => {}
     }
 }

@@ -113,6 +113,13 @@ fn take(
             }
             state.controller.done(worker, op, micros);
         }
+        Report::Gathered { op, members, micros } => {
+            let members = state.teams.members(worker, members);
+            members.for_each(|member| state.controller.done(member, op, micros));
+        }
+        Report::Reaches { term, members } => {
+            state.teams.reaches(&state.roster, worker, term, members)
+        }
         Report::Failed(op, error) => state.controller.failed(worker, op, error),
         Report::Alive(probe) => state.controller.alive(worker, probe),
         Report::Offer(op, size) => state.offered(seat, op, size, frame.payload),

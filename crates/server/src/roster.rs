@@ -283,6 +283,7 @@ impl State {
             tracing::warn!("worker {worker} is up again");
         }
         self.controller.worker_up(worker);
+        self.teams.reform(&self.roster, worker);
         let _ = self.roster.events.send(Event::Up(worker));
     }
 
@@ -305,6 +306,7 @@ impl State {
         self.roster.losses.truncate(RECENT_LOSSES - 1);
         self.roster.losses.push_front((SystemTime::now(), error.clone()));
         self.downloads.lose(worker, &error);
+        self.teams.reform(&self.roster, worker);
         if self.roster.is_fixed {
             self.controller.worker_lost(worker, error);
         }

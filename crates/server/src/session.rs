@@ -9,13 +9,14 @@ use byway_ifrt::{
 };
 use byway_link::{Error, Result, SessionId, WorkerId};
 use rustc_hash::FxHashMap;
-use tokio::sync::{Notify, Semaphore, mpsc};
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 use tonic::{Status, Streaming};
 
-use crate::batches::Batches;
+use crate::batches::{Batches, is_streamed};
 use crate::execute::{Executable, RunStatus};
 use crate::hub::{Hub, State, secret};
+use crate::replies::{Replies, Responses};
 use crate::{compile, downloads, script, uploads};
 
 /// A session whose client leaves this many responses unread is closed.
@@ -26,8 +27,6 @@ pub const UNREAD_RESPONSES: usize = 1 << 18;
 /// until it has `MOST_OPS`.
 const CALLBACK_PATIENCE: Duration = Duration::from_millis(50);
 const MOST_OPS: usize = 1 << 17;
-
-type Responses = mpsc::Sender<Result<proto::IfrtResponse, Status>>;
 
 pub struct Session {
     pub peer: Option<SocketAddr>,
@@ -47,7 +46,7 @@ pub struct Session {
     pub script: script::Script,
     secret: u64,
     responder: Responder,
-    responses: Responses,
+    replies: Replies,
     last_handle: u64,
 }
 
@@ -71,21 +70,26 @@ pub async fn serve(
     };
     let room = Arc::new(Notify::new());
     let id = hub.lock().open_session(peer, room.clone(), responses.clone());
+    let timer = hub.lock().session(id).replies.keep_time(|| hub.lock().session(id).replies.flush());
     let read = async {
         let mut batches = Batches::new(requests);
         while let Some(batch) = batches.next().await? {
             let is_full = {
                 let mut state = hub.lock();
                 for request in batch {
+                    state.session(id).replies.may_hold = is_streamed(&request.1);
                     state.take_request(&hub, &cluster, id, request);
                 }
-                state.controller.is_full(id) && !state.is_hurried(id)
+                state.session(id).replies.may_hold = false;
+                state.controller.is_full(id) && !(state.is_hurried(id) && state.can_overfill(id))
             };
             if responses.capacity() == 0 {
                 return Err(Status::resource_exhausted("the client does not read its responses"));
             }
             while is_full && timeout(CALLBACK_PATIENCE, room.notified()).await.is_err() {
-                if hub.lock().may_wait_for_itself(id) {
+                let mut state = hub.lock();
+                if (state.is_hurried(id) || state.may_wait_for_itself(id)) && state.can_overfill(id)
+                {
                     break;
                 }
             }
@@ -95,6 +99,7 @@ pub async fn serve(
     let ended = tokio::select! {
         ended = read => ended,
         () = responses.closed() => Ok(()),
+        () = timer => unreachable!("it goes on"),
     };
     hub.lock().close_session(id);
     if let Err(status) = ended {
@@ -107,7 +112,7 @@ impl State {
     /// Answers a request, unless its session has ended.
     pub fn respond(&mut self, session: SessionId, ticket: Ticket, result: Result<Response<'_>>) {
         if let Some(session) = self.sessions.get_mut(&session) {
-            let _ = session.responses.try_send(Ok(session.responder.respond(ticket, result)));
+            session.replies.push(session.responder.respond(ticket, result));
         }
     }
 
@@ -143,7 +148,7 @@ impl State {
             script: Default::default(),
             secret,
             responder: Responder::default(),
-            responses,
+            replies: Replies::new(responses),
             last_handle: FIRST_SERVER_HANDLE,
         };
         self.sessions.insert(id, session);
@@ -154,18 +159,20 @@ impl State {
     fn may_wait_for_itself(&mut self, id: SessionId) -> bool {
         let mailboxes = [self.session(id).mailbox, self.session(id).script.mailbox];
         let is_called = |mailbox| self.mailboxes.longest_wait(mailbox) >= CALLBACK_PATIENCE;
-        self.is_hurried(id)
-            || (mailboxes.into_iter().flatten().any(is_called)
-                && self.controller.session_size(id).1 < MOST_OPS)
+        mailboxes.into_iter().flatten().any(is_called)
     }
 
     fn is_hurried(&self, id: SessionId) -> bool {
         self.sessions[&id].script.interrupts.is_hurried()
-            && self.controller.session_size(id).1 < MOST_OPS
+    }
+
+    fn can_overfill(&self, id: SessionId) -> bool {
+        self.controller.session_size(id).1 < MOST_OPS
     }
 
     fn close_session(&mut self, id: SessionId) {
-        let Some(session) = self.sessions.remove(&id) else { return };
+        let Some(mut session) = self.sessions.remove(&id) else { return };
+        session.replies.flush();
         self.secrets.remove(&session.secret);
         self.controller.close_session(id);
         session.executables.values().for_each(|executable| self.unload(executable));

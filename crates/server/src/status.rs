@@ -81,6 +81,7 @@ fn worker(state: &State, id: WorkerId, activity: Option<&Activity>) -> Value {
         "pid": seat.registration.as_ref().map(|registration| registration.pid),
         "host": seat.registration.as_ref().map(|registration| &registration.host),
         "address": state.roster.address(id).map(|address| address.to_string()),
+        "leader": state.teams.leader(id).map(|leader| leader.0),
         "slice": state.roster.slice(id),
         "state": match (&seat.occupant, &seat.loss) {
             (Some(occupant), _) if occupant.is_up => "up",

@@ -87,6 +87,12 @@ pub trait Engine: Send + Sync {
     /// given the array may overwrite.
     fn export(&self, port: &Port, array: &Handle, shard: usize) -> Result<Bytes>;
 
+    /// The memory of a finished array of one shard, if that is its dense value and can be had far
+    /// more cheaply than by [`export`](Self::export). It keeps the engine alive, so is for short use.
+    fn view(&self, _port: &Port, _array: &Handle) -> Option<Bytes> {
+        None
+    }
+
     /// An array that shares these shards of other arrays.
     fn assemble(&self, spec: &ShardSpec, shards: &[(Handle, usize)]) -> Result<Handle>;
 

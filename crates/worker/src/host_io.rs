@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use byway_array::{DType, Region, ShardSpec, Strided, copy_strided};
 use byway_link::{
-    AlignedBuf, CHUNK_BYTES, Error, INLINE_BYTES, OpId, Outbox, Part, Report, Result,
+    AlignedBuf, CHUNK_BYTES, Error, INLINE_BYTES, Inbox, OpId, Outbox, Part, Report, Result,
 };
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -17,39 +17,62 @@ use crate::{Context, Outcome, blocking};
 pub struct Chunk {
     pub part: u32,
     pub total: u64,
-    pub bytes: Bytes,
+    pub len: usize,
+}
+
+/// The parts of an upload with their numbers, as each becomes whole.
+pub type Arrivals = mpsc::UnboundedReceiver<Result<(u32, Bytes)>>;
+
+/// Reads an upload's chunks from the socket straight into the memory of its shards.
+pub struct Intake {
+    /// With the number of bytes that have come.
+    partial: FxHashMap<u32, (AlignedBuf, usize)>,
+    whole: mpsc::UnboundedSender<Result<(u32, Bytes)>>,
 }
 
 /// Large downloads that the controller has yet to pull.
 #[derive(Default)]
 pub struct Offers(Mutex<FxHashMap<OpId, Bytes>>);
 
-pub async fn upload(
-    task: Context,
-    parts: Vec<Part>,
-    mut chunks: mpsc::UnboundedReceiver<Chunk>,
-) -> Result<Outcome> {
+impl Intake {
+    pub fn new() -> (Self, Arrivals) {
+        let (whole, arrivals) = mpsc::unbounded_channel();
+        (Self { partial: FxHashMap::default(), whole }, arrivals)
+    }
+
+    /// An error is the link's. One of the upload goes to its task.
+    pub async fn read(
+        &mut self,
+        Chunk { part, total, len }: Chunk,
+        inbox: &mut Inbox,
+    ) -> Result<()> {
+        let new = || AlignedBuf::to_overwrite(total as usize).map(|buffer| (buffer, 0));
+        let (mut buffer, filled) = match self.partial.remove(&part).map_or_else(new, Ok) {
+            Ok(begun) => begun,
+            Err(error) => {
+                let _ = self.whole.send(Err(error));
+                return inbox.payload(len).await.map(drop);
+            }
+        };
+        let overlong = || Error::invalid("a chunk runs past the end of its upload");
+        inbox.payload_into(buffer[filled..].get_mut(..len).ok_or_else(overlong)?).await?;
+        if filled + len < buffer.len() {
+            self.partial.insert(part, (buffer, filled + len));
+        } else {
+            let _ = self.whole.send(Ok((part, buffer.freeze())));
+        }
+        Ok(())
+    }
+}
+
+pub async fn upload(task: Context, parts: Vec<Part>, mut arrivals: Arrivals) -> Result<Outcome> {
     let [output] = &task.outputs[..] else {
         return Err(Error::invalid("an upload has one output"));
     };
-    let mut partial = FxHashMap::<u32, (AlignedBuf, usize)>::default();
     let mut shards = vec![None; output.devices.len()];
     while shards.iter().any(Option::is_none) {
-        let Chunk { part: number, total, mut bytes } = chunks.recv().await.ok_or_else(missing)?;
+        let (number, bytes) = arrivals.recv().await.ok_or_else(missing)??;
         let part = parts.get(number as usize).ok_or_else(missing)?;
-        if bytes.len() as u64 != total {
-            let (mut buffer, filled) = match partial.remove(&number) {
-                Some(begun) => begun,
-                None => (AlignedBuf::to_overwrite(total as usize)?, 0),
-            };
-            let end = filled + bytes.len();
-            buffer.get_mut(filled..end).ok_or_else(missing)?.copy_from_slice(&bytes);
-            if end < buffer.len() {
-                partial.insert(number, (buffer, end));
-                continue;
-            }
-            bytes = buffer.freeze();
-        }
         let shard = densify(&output.spec, part.strides.clone(), bytes).await?;
         for (slot, device) in shards.iter_mut().zip(output.devices.iter()) {
             if part.devices.contains(device) {
@@ -87,7 +110,12 @@ pub async fn download(
 ) -> Result<Outcome> {
     let input = task.inputs.first().ok_or_else(missing)?;
     let device = *input.devices().first().ok_or_else(missing)?;
-    let (mut bytes, spec) = (input.read(device).await?, input.spec(device)?.clone());
+    let spec = input.spec(device)?.clone();
+    // A large one stays for as long as the client likes.
+    let mut bytes = match input.try_glance(device).filter(|bytes| bytes.len() <= INLINE_BYTES) {
+        Some(bytes) => bytes,
+        None => input.read(device).await?,
+    };
     let element = spec.dtype.size();
     if let Some(view) = strides.map(|strides| Strided { offset: 0, strides })
         && element > 0

@@ -34,6 +34,7 @@ use std::time::Duration;
 use byway_link::{Address, Command, Credentials, Error, Gate, Inbox, Report, Result, WorkerId};
 use tokio::time::sleep;
 
+use crate::host_io::Chunk;
 use crate::node::Node;
 
 pub use checkpoint::{CHECKPOINT, Checkpoints};
@@ -85,14 +86,22 @@ pub async fn run(options: Options, platform: Arc<dyn Platform>, features: Featur
         let own = SocketAddr::new(welcome.ip, 0).into();
         let gate = Gate::open(&own, credentials.clone(), welcome.patience).await?;
         outbox.send(&gate.address().port());
-        let uplink = Uplink::new(worker, welcome.patience, outbox.clone());
+        let uplink = Uplink::new(worker, welcome.patience, outbox.clone(), credentials.clone());
         let (node, failure) = (OnceLock::new(), OnceLock::new());
         // The engine asks the controller while it starts, so answers must be read from the first.
         let start = async {
-            let started =
-                Node::start(welcome, options.memory, uplink.clone(), platform, features).await;
+            let started = Node::start(
+                welcome,
+                options.memory,
+                credentials,
+                uplink.clone(),
+                platform,
+                features,
+            )
+            .await;
             let ready = started.map(|(started, info)| {
-                started.peers.start(gate, credentials);
+                let host = started.clone();
+                tokio::spawn(gate.serve(move |arrival| host.clone().greet(arrival)));
                 let _ = node.set(started);
                 info
             });
@@ -120,19 +129,21 @@ async fn read_commands(
     node: &OnceLock<Arc<Node>>,
 ) -> Result<Infallible> {
     loop {
-        let frame = inbox.next().await?;
-        let is_bulk = frame.payload.len() > byway_link::INLINE_BYTES;
-        match (frame.message, node.get()) {
+        let (command, len) = inbox.message().await?;
+        match (command, node.get()) {
+            (Command::Chunk { op, part, total }, Some(node)) => {
+                node.tasks.feed(op, Chunk { part, total, len }, &mut inbox).await?
+            }
             (Command::Answer(number, answer), _) => uplink.answered(number, answer),
-            (command, Some(node)) => node.obey(command, frame.payload),
-            (_, None) => {}
+            (command, Some(node)) => uplink.team().take(command, |command| node.obey(command))?,
+            (_, None) => drop(inbox.payload(len).await?),
         }
         // The launch thread is woken once for a whole batch.
         if let Some(node) = node.get().filter(|_| !inbox.has_frame()) {
             node.launcher.flush();
         }
-        // Let the upload take its chunk, or chunks would pile up as fast as they can be read.
-        if is_bulk {
+        // An upload must not keep this thread from its other work.
+        if len > byway_link::INLINE_BYTES {
             tokio::task::yield_now().await;
         }
     }

@@ -8,6 +8,8 @@ use byway_link::{Code, Error, Result};
 pub struct Meter {
     first_device: u32,
     used: Box<[AtomicU64]>,
+    /// What has been subtracted since it was last taken.
+    released: AtomicU64,
     pub limit: u64,
     has_own_memory: bool,
 }
@@ -18,6 +20,7 @@ impl Meter {
         Self {
             first_device: devices.start,
             used: devices.map(|_| 0.into()).collect(),
+            released: 0.into(),
             limit: limit.min(own_memory.unwrap_or(limit)),
             has_own_memory: own_memory.is_some(),
         }
@@ -56,6 +59,12 @@ impl Meter {
 
     pub fn subtract(&self, devices: &[DeviceId], bytes: u64) {
         devices.iter().for_each(|device| _ = self.counter(*device).fetch_sub(bytes, Relaxed));
+        self.released.fetch_add(bytes.saturating_mul(devices.len() as u64), Relaxed);
+    }
+
+    /// Whether at least so many bytes were released since this last said so.
+    pub fn take_released(&self, least: u64) -> bool {
+        self.released.fetch_update(Relaxed, Relaxed, |bytes| (bytes >= least).then_some(0)).is_ok()
     }
 
     pub fn by_device(&self) -> Vec<u64> {

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_link::{
-    Code, Command, DeviceInfo, Epoch, Error, Launch, Query, Report, Result, Stats, Welcome, encode,
+    Arrival, Code, Command, Credentials, DeviceInfo, Epoch, Error, Launch, Query, Report, Result,
+    Role, Stats, Welcome, encode,
 };
 
 use crate::epochs::Epochs;
-use crate::host_io::{Chunk, Offers};
+use crate::host_io::Offers;
 use crate::launch::{Job, Launcher};
 use crate::meter::Meter;
 use crate::peers::Peers;
@@ -30,6 +31,7 @@ impl Node {
     pub async fn start(
         Welcome { worker, topology, epoch, ip, .. }: Welcome,
         memory: u64,
+        credentials: Option<Credentials>,
         uplink: Uplink,
         platform: Arc<dyn Platform>,
         features: Features,
@@ -50,7 +52,7 @@ impl Node {
         let table = Table::new(Meter::new(devices, memory, epochs.engine().own_memory()));
         let node = Self {
             launcher: Launcher::start(epochs, table, uplink.clone()),
-            peers: Arc::new(Peers::new(uplink.clone())),
+            peers: Arc::new(Peers::new(uplink.clone(), credentials)),
             tasks: Tasks::default(),
             offers: Offers::default(),
             uplink,
@@ -65,8 +67,27 @@ impl Node {
         self.features.get(name).cloned().ok_or_else(lacking)
     }
 
+    /// Serves a connection from another worker.
+    pub async fn greet(self: Arc<Self>, arrival: Arrival) {
+        let Arrival::Link(knock) = arrival else { return };
+        let role = knock.role;
+        if !matches!(role, Role::Peer | Role::Leader) {
+            let why = format!("that is worker {}, not the controller", self.uplink.worker());
+            return knock.refuse(&Error::invalid(why)).await;
+        }
+        let Ok(stream) = knock.admit().await else { return };
+        if role == Role::Peer {
+            return self.peers.serve(stream.into_link()).await;
+        }
+        let obey = |command| match command {
+            Some(command) => self.obey(command),
+            None => self.launcher.flush(),
+        };
+        self.uplink.team().follow(stream.into_link(), obey).await;
+    }
+
     /// Carries out a command without waiting.
-    pub fn obey(self: &Arc<Self>, command: Command, payload: Bytes) {
+    pub fn obey(self: &Arc<Self>, command: Command) {
         let (launcher, outbox) = (&self.launcher, self.uplink.outbox());
         match command {
             Command::Launch(launch) => self.launch(launch),
@@ -99,9 +120,6 @@ impl Node {
                 self.tasks.end_session(session);
                 self.features.values().for_each(|feature| feature.clone().end_session(session));
             }
-            Command::Chunk { op, part, total } => {
-                self.tasks.feed(op, Chunk { part, total, bytes: payload })
-            }
             Command::Pull(op) => self.offers.pull(op, outbox),
             Command::Decline(op) => {
                 self.offers.decline(op);
@@ -114,7 +132,9 @@ impl Node {
                     node.uplink.outbox().send(&Report::Reply(number, reply));
                 });
             }
-            Command::Answer(..) => unreachable!("answers go to the uplink"),
+            Command::Answer(..) | Command::Chunk { .. } | Command::Lead(_) | Command::Shared(_) => {
+                tracing::error!("a bug in byway: {command:?} was not taken by the link's reader");
+            }
         }
     }
 
@@ -124,10 +144,8 @@ impl Node {
         table.free(&free);
         let Some(program) = self.launcher.programs.find(program) else {
             let unknown = Error::new(Code::FailedPrecondition, "its program was not loaded");
-            return self
-                .uplink
-                .outbox()
-                .send(&Report::Failed(op, self.uplink.blame("a launch", unknown)));
+            let failed = Report::Failed(op, self.uplink.blame("a launch", unknown));
+            return self.uplink.team().answer(op, &failed, &[]);
         };
         byway_spans::enter(op.0, byway_spans::Track::Queue, &program.program.signature.name);
         let results = program.results.iter().enumerate().map(|(n, port)| {

@@ -5,12 +5,11 @@
 
 use std::collections::hash_map::Entry;
 use std::convert::Infallible;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_link::{
-    Arrival, Credentials, Error, Gate, Inbox, OpId, Outbox, PeerMessage, Question, Result, Role,
-    WorkerId,
+    Credentials, Error, Inbox, OpId, Outbox, PeerMessage, Question, Result, Role, WorkerId,
 };
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -24,7 +23,7 @@ type Awaited = FxHashMap<Tag, oneshot::Sender<Bytes>>;
 
 pub struct Peers {
     uplink: Uplink,
-    credentials: OnceLock<Credentials>,
+    credentials: Option<Credentials>,
     meetings: Mutex<FxHashMap<Tag, Meeting>>,
     links: Mutex<FxHashMap<WorkerId, Arc<OnceCell<Link>>>>,
 }
@@ -53,35 +52,9 @@ impl<F: FnMut()> Drop for Finally<F> {
 }
 
 impl Peers {
-    pub fn new(uplink: Uplink) -> Self {
-        Self {
-            uplink,
-            credentials: OnceLock::new(),
-            meetings: Mutex::default(),
-            links: Mutex::default(),
-        }
-    }
-
-    /// Serves the other workers from now on, and shows them these credentials.
-    pub fn start(self: &Arc<Self>, gate: Gate, credentials: Option<Credentials>) {
-        if let Some(credentials) = credentials {
-            let _ = self.credentials.set(credentials);
-        }
+    pub fn new(uplink: Uplink, credentials: Option<Credentials>) -> Self {
         neighbour::admit_siblings();
-        let peers = self.clone();
-        tokio::spawn(gate.serve(move |arrival| peers.clone().greet(arrival)));
-    }
-
-    async fn greet(self: Arc<Self>, arrival: Arrival) {
-        let Arrival::Link(knock) = arrival else { return };
-        if knock.role != Role::Peer {
-            let why = format!("that is worker {}, not the controller", self.uplink.worker());
-            return knock.refuse(&Error::invalid(why)).await;
-        }
-        if let Ok(stream) = knock.admit().await {
-            let (inbox, outbox) = stream.into_link();
-            self.take_requests(inbox, Arc::new(Lender::new(outbox))).await;
-        }
+        Self { uplink, credentials, meetings: Mutex::default(), links: Mutex::default() }
     }
 
     /// Safe to cancel.
@@ -138,7 +111,7 @@ impl Peers {
         let address = self.uplink.ask(Question::Locate(worker)).await?;
         let address = String::from_utf8_lossy(&address).parse()?;
         let (inbox, outbox) =
-            byway_link::connect(&address, Role::Peer, self.credentials.get()).await?;
+            byway_link::connect(&address, Role::Peer, self.credentials.as_ref()).await?;
         let awaited = Arc::new(Mutex::new(Some(Awaited::default())));
         let (waiting, replies) = (awaited.clone(), outbox.clone());
         let reader = tokio::spawn(async move {
@@ -150,7 +123,9 @@ impl Peers {
         Ok(Link { outbox, awaited, reader: reader.abort_handle() })
     }
 
-    async fn take_requests(&self, mut inbox: Inbox, lender: Arc<Lender>) {
+    /// Serves a worker that wants pieces of this one, until its connection ends.
+    pub async fn serve(&self, (mut inbox, outbox): (Inbox, Outbox)) {
+        let lender = Arc::new(Lender::new(outbox));
         while let Ok(frame) = inbox.next().await {
             let mut meetings = self.meetings.lock();
             match frame.message {

@@ -29,10 +29,14 @@ impl Reduction {
         Self { platform, sent: 0.into(), received: 0.into() }
     }
 
-    /// Reads a whole pack in one trip to another thread, since it may have thousands of shards.
+    /// Reads a whole pack in one trip to another thread at most, since it may have thousands of shards.
     async fn read(&self, inputs: Vec<Input>, reads: Vec<(usize, DeviceId)>) -> Result<Vec<Bytes>> {
+        let at_hand = |&(input, device): &(usize, _)| inputs.get(input)?.try_glance(device);
+        if let Some(shards) = reads.iter().map(at_hand).collect() {
+            return Ok(shards);
+        }
         let read = move |(input, device): (usize, _)| {
-            inputs.get(input).ok_or_else(missing)?.read_blocking(device)
+            inputs.get(input).ok_or_else(missing)?.glance(device)
         };
         let (platform, (sender, shards)) = (self.platform.clone(), mpsc::channel());
         let read_all = move || drop(sender.send(reads.into_iter().map(read).collect()));
@@ -53,10 +57,13 @@ impl Feature for Reduction {
             let buffers = exchange(&orders, &shards, &Counted(&self, &task)).await?;
             let mut results = orders.results.iter().filter_map(|&n| buffers.get(n).cloned());
             let shards_of = |output: &Output| results.by_ref().take(output.devices.len()).collect();
-            Ok(Outcome {
-                outputs: task.outputs.iter().map(shards_of).collect(),
-                ..Outcome::default()
-            })
+            let outputs = task.outputs.iter().map(shards_of).collect();
+            // Freeing thousands of small things can wait until the controller has been told.
+            tokio::spawn(async move {
+                tokio::task::yield_now().await;
+                drop((shards, buffers, orders, task));
+            });
+            Ok(Outcome { outputs, ..Outcome::default() })
         })
     }
 

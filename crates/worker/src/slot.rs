@@ -40,8 +40,16 @@ enum State {
     Ready {
         resident: Option<Resident>,
         bytes: Option<Vec<Bytes>>,
+        /// The engine's [view](Engine::view) of it.
+        view: Option<Bytes>,
     },
     Failed(Error),
+}
+
+impl State {
+    fn ready(resident: Option<Resident>, bytes: Option<Vec<Bytes>>) -> Self {
+        Self::Ready { resident, bytes, view: None }
+    }
 }
 
 #[derive(Clone)]
@@ -112,18 +120,22 @@ impl Slot {
         self.update(|state| matches!(state, State::Pending).then_some(State::Running(resident)));
     }
 
+    /// Takes the result of a launch that has ended, and notes where its bytes are.
+    pub fn finish(&self, resident: Resident) {
+        let view = self.view(&resident);
+        self.set(State::Ready { resident: Some(resident), bytes: None, view });
+    }
+
     /// Gives it one dense, row-major shard for each device.
     pub fn fill(&self, shards: Vec<Bytes>) {
-        self.set(State::Ready { resident: None, bytes: Some(shards) });
+        self.set(State::ready(None, Some(shards)));
     }
 
     /// Ends a launch's result, or fails any slot that has no value yet.
     pub fn settle(&self, error: Option<&Error>) {
         self.update(|state| match (state, error) {
             (State::Pending | State::Running(_), Some(error)) => Some(State::Failed(error.clone())),
-            (State::Running(resident), None) => {
-                Some(State::Ready { resident: Some(resident.clone()), bytes: None })
-            }
+            (State::Running(resident), None) => Some(State::ready(Some(resident.clone()), None)),
             _ => None,
         });
     }
@@ -178,6 +190,21 @@ impl Slot {
         Ok(Bytes::from_owner(Pinned { bytes, _pin }))
     }
 
+    /// Like [`try_read`](Self::try_read), for bytes that are soon dropped.
+    pub fn try_glance(&self, shard: usize) -> Option<Bytes> {
+        match &*self.state.lock() {
+            State::Ready { bytes: Some(shards), .. } => Some(shards[shard].clone()),
+            State::Ready { view: Some(view), .. } => Some(self.pinned(view.clone())),
+            _ => None,
+        }
+    }
+
+    /// Like [`read`](Self::read), but cheaper, for a ready slot and bytes that are soon dropped.
+    pub fn glance(&self, shard: usize) -> Result<Bytes> {
+        let look = || Some(self.pinned(self.view(&self.resident()?)?));
+        self.try_glance(shard).or_else(look).map_or_else(|| self.read(shard), Ok)
+    }
+
     /// Its value as an array of this engine, in the layout of its own port. Blocks.
     pub fn array(&self, engine: &Arc<dyn Engine>) -> Result<Handle> {
         if let Some(resident) = self.resident().filter(|held| Arc::ptr_eq(&held.engine, engine)) {
@@ -189,7 +216,7 @@ impl Slot {
         let resident = Some(Resident { engine: engine.clone(), array: array.clone() });
         // An array that was rearranged for a layout cannot be exported again.
         let is_moved = engine.own_memory().is_some() && self.port.layout.is_none();
-        self.update(|_| Some(State::Ready { resident, bytes: (!is_moved).then_some(bytes) }));
+        self.update(|_| Some(State::ready(resident, (!is_moved).then_some(bytes))));
         Ok(array)
     }
 
@@ -198,7 +225,7 @@ impl Slot {
         if self.resident().is_some()
             && let Ok(bytes) = self.read_all()
         {
-            self.update(|_| Some(State::Ready { resident: None, bytes: Some(bytes) }));
+            self.update(|_| Some(State::ready(None, Some(bytes))));
         }
     }
 
@@ -210,12 +237,19 @@ impl Slot {
             (None, Some(Resident { engine, array })) => {
                 let picks: Vec<_> = shards.iter().map(|&shard| (array.clone(), shard)).collect();
                 let array = engine.assemble(&self.port.spec, &picks)?;
-                subset
-                    .set(State::Ready { resident: Some(Resident { engine, array }), bytes: None });
+                subset.set(State::ready(Some(Resident { engine, array }), None));
             }
             _ => subset.fill(shards.iter().map(|&shard| self.read(shard)).collect::<Result<_>>()?),
         }
         Ok(())
+    }
+
+    fn view(&self, resident: &Resident) -> Option<Bytes> {
+        (self.devices.len() == 1).then(|| resident.engine.view(&self.port, &resident.array))?
+    }
+
+    fn pinned(&self, bytes: Bytes) -> Bytes {
+        Bytes::from_owner(Pinned { bytes, _pin: self.pin.clone() })
     }
 
     fn copy_out(&self, resident: &Resident, shard: usize) -> Result<Arc<Bytes>> {

@@ -130,6 +130,17 @@ impl Input {
         slot.read(shard)
     }
 
+    /// Like [`read_blocking`](Self::read_blocking), but cheaper, for bytes that end with their task.
+    pub(crate) fn glance(&self, device: DeviceId) -> Result<Bytes> {
+        let (slot, shard) = self.find(device)?;
+        slot.glance(shard)
+    }
+
+    /// What [`glance`](Self::glance) gives, if that needs no call into the engine.
+    pub(crate) fn try_glance(&self, device: DeviceId) -> Option<Bytes> {
+        self.find(device).ok().and_then(|(slot, shard)| slot.try_glance(shard))
+    }
+
     /// Like [`read_blocking`](Self::read_blocking), for the network thread. Safe to cancel.
     pub async fn read(&self, device: DeviceId) -> Result<Bytes> {
         let (slot, shard) = self.find(device)?;

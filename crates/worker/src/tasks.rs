@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use byway_array::DType;
-use byway_link::{Code, Error, NewBuffer, OpId, Port, Result, SessionId, Task, Work};
+use byway_link::{Code, Error, Inbox, NewBuffer, OpId, Port, Result, SessionId, Task, Work};
 use byway_spans::{Scope, Track};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::oneshot;
 
-use crate::host_io::{self, Chunk};
+use crate::host_io::{self, Arrivals, Chunk, Intake};
 use crate::node::Node;
 use crate::slot::Slot;
 use crate::ticket::Ticket;
@@ -29,7 +29,7 @@ pub struct Tasks {
 struct Running {
     ticket: Arc<Ticket>,
     abort: tokio::task::AbortHandle,
-    chunks: Option<mpsc::UnboundedSender<Chunk>>,
+    intake: Option<Intake>,
 }
 
 /// What a task that ended before its turn was still waiting for.
@@ -64,10 +64,15 @@ impl Tasks {
         true
     }
 
-    pub fn feed(&self, op: OpId, chunk: Chunk) {
-        if let Some(Running { chunks: Some(chunks), .. }) = self.running.lock().get(&op) {
-            let _ = chunks.send(chunk);
+    /// Reads a chunk from the controller's link, and throws it away if its upload has ended.
+    pub async fn feed(&self, op: OpId, chunk: Chunk, inbox: &mut Inbox) -> Result<()> {
+        let intake = self.running.lock().get_mut(&op).and_then(|running| running.intake.take());
+        let Some(mut intake) = intake else { return inbox.payload(chunk.len).await.map(drop) };
+        intake.read(chunk, inbox).await?;
+        if let Some(running) = self.running.lock().get_mut(&op) {
+            running.intake = Some(intake);
         }
+        Ok(())
     }
 
     pub fn end_session(&self, session: SessionId) {
@@ -122,8 +127,7 @@ impl Node {
                 _ => None,
             },
         };
-        let (chunks, fed) =
-            matches!(work, Work::Upload { .. }).then(mpsc::unbounded_channel).unzip();
+        let (intake, fed) = matches!(work, Work::Upload { .. }).then(Intake::new).unzip();
         let (node, answer) = (self.clone(), ticket.clone());
         let running = tokio::spawn(async move {
             let run = std::panic::AssertUnwindSafe(node.run_task(context, work, &slots, fed));
@@ -146,7 +150,7 @@ impl Node {
         self.tasks
             .running
             .lock()
-            .insert(op, Running { ticket, abort: running.abort_handle(), chunks });
+            .insert(op, Running { ticket, abort: running.abort_handle(), intake });
     }
 
     async fn run_task(
@@ -154,7 +158,7 @@ impl Node {
         mut context: Context,
         work: Work,
         slots: &[Arc<Slot>],
-        chunks: Option<mpsc::UnboundedReceiver<Chunk>>,
+        arrivals: Option<Arrivals>,
     ) -> Result<Outcome> {
         // An input's error passes on as it is: it already names where it arose.
         for input in &context.inputs {
@@ -164,9 +168,9 @@ impl Node {
             turn.wait().await;
         }
         let _span = span(&context, &work, slots);
-        let (name, work): (String, BoxFuture<'_, _>) = match (work, chunks) {
-            (Work::Upload { parts }, Some(chunks)) => {
-                ("an upload".into(), host_io::upload(context, parts, chunks).boxed())
+        let (name, work): (String, BoxFuture<'_, _>) = match (work, arrivals) {
+            (Work::Upload { parts }, Some(arrivals)) => {
+                ("an upload".into(), host_io::upload(context, parts, arrivals).boxed())
             }
             (Work::Download { strides }, _) => {
                 let download =

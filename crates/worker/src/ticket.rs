@@ -41,7 +41,7 @@ impl Ticket {
         let is_first = !self.answered.swap(true, SeqCst);
         if is_first {
             byway_spans::leave(self.op.0);
-            self.uplink.outbox().send_with(report, reply);
+            self.uplink.team().answer(self.op, report, reply);
             self.outputs.iter().filter_map(Weak::upgrade).for_each(|slot| slot.settle(error));
         }
         is_first

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use byway_link::{Code, Error, Outbox, Question, Report, Result, WorkerId};
+use byway_link::{Code, Credentials, Error, Outbox, Question, Report, Result, Team, WorkerId};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
@@ -19,13 +19,20 @@ struct Inner {
     worker: WorkerId,
     patience: Duration,
     outbox: Outbox,
+    team: Team,
     /// The number of the last question, and those without an answer.
     open: Mutex<(u64, FxHashMap<u64, Asker>)>,
 }
 
 impl Uplink {
-    pub(crate) fn new(worker: WorkerId, patience: Duration, outbox: Outbox) -> Self {
-        Self(Arc::new(Inner { worker, patience, outbox, open: Mutex::default() }))
+    pub(crate) fn new(
+        worker: WorkerId,
+        patience: Duration,
+        outbox: Outbox,
+        credentials: Option<Credentials>,
+    ) -> Self {
+        let team = Team::new(outbox.clone(), credentials);
+        Self(Arc::new(Inner { worker, patience, outbox, team, open: Mutex::default() }))
     }
 
     /// This worker's id.
@@ -50,6 +57,10 @@ impl Uplink {
 
     pub(crate) fn outbox(&self) -> &Outbox {
         &self.0.outbox
+    }
+
+    pub(crate) fn team(&self) -> &Team {
+        &self.0.team
     }
 
     pub(crate) fn answered(&self, number: u64, answer: Result<Bytes>) {

@@ -1,22 +1,31 @@
 //! `idle-workers HOST:PORT WORKERS DEVICES`: workers whose every launch and task succeeds at once.
 //!
-//! They join a real controller over its real link. On stdin, `bytes` prints how many bytes of
-//! commands worker 0 has been sent, and `restart` breaks its link and has it join again.
+//! They join a real controller over its real link, and form teams as real workers do. On stdin,
+//! `bytes` prints how many bytes of commands worker 0 has been sent, and `restart` breaks its link
+//! and has it join again.
 
 use std::convert::Infallible;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use byway_link::{
-    Address, Command, DeviceInfo, Query, Registration, Report, Role, Stats, Welcome, WorkerId,
-    encode, encode_frame,
+    Address, Arrival, Command, DeviceInfo, Gate, Outbox, Query, Registration, Report, Role, Stats,
+    Team, Welcome, WorkerId, encode, encode_frame,
 };
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::task::JoinSet;
 
 static RECEIVED: AtomicU64 = AtomicU64::new(0);
+
+struct Worker {
+    outbox: Outbox,
+    team: Team,
+    devices: u32,
+}
 
 async fn work(controller: &Address, slot: u32, devices: u32) -> byway_link::Result<Infallible> {
     let (mut inbox, outbox) = byway_link::connect(controller, Role::Worker, None).await?;
@@ -30,11 +39,15 @@ async fn work(controller: &Address, slot: u32, devices: u32) -> byway_link::Resu
         is_advertised: true,
         engine: "idle".into(),
     });
-    inbox.next::<byway_link::Result<Welcome>>().await?.message?;
-    // The port for its peers, which never come.
-    outbox.send(&0u16);
+    let welcome = inbox.next::<byway_link::Result<Welcome>>().await?.message?;
+    let gate = Gate::open(&SocketAddr::new(welcome.ip, 0).into(), None, welcome.patience).await?;
+    outbox.send(&gate.address().port());
     let info = DeviceInfo { platform: "cpu".into(), kind: "cpu".into(), ..DeviceInfo::default() };
     outbox.send(&Report::Ready(Ok(info)));
+    let worker = Arc::new(Worker { team: Team::new(outbox.clone(), None), outbox, devices });
+    let host = worker.clone();
+    // Dropping the set closes the gate.
+    let _gate = JoinSet::from_iter([gate.serve(move |arrival| host.clone().follow(arrival))]);
     loop {
         let command = inbox.next().await?.message;
         if slot == 0 {
@@ -42,13 +55,29 @@ async fn work(controller: &Address, slot: u32, devices: u32) -> byway_link::Resu
             encode_frame(&command, 0, &mut frame);
             RECEIVED.fetch_add(frame.len() as u64, Relaxed);
         }
-        outbox.send(&match command {
-            Command::Launch(launch) => Report::Done { op: launch.op, micros: 0 },
-            Command::Task(task) => Report::Done { op: task.op, micros: 0 },
-            Command::Probe(number) => Report::Alive(number),
-            Command::Query(number, query) => Report::Reply(number, Ok(reply(query, devices))),
-            _ => continue,
-        });
+        worker.team.take(command, |command| worker.obey(command))?;
+    }
+}
+
+impl Worker {
+    async fn follow(self: Arc<Self>, arrival: Arrival) {
+        let Arrival::Link(knock) = arrival else { return };
+        let Ok(stream) = knock.admit().await else { return };
+        let obey = |command: Option<_>| command.into_iter().for_each(|one| self.obey(one));
+        self.team.follow(stream.into_link(), obey).await;
+    }
+
+    fn obey(&self, command: Command) {
+        let done = |op| self.team.answer(op, &Report::Done { op, micros: 0 }, &[]);
+        match command {
+            Command::Launch(launch) => done(launch.op),
+            Command::Task(task) => done(task.op),
+            Command::Probe(number) => self.outbox.send(&Report::Alive(number)),
+            Command::Query(number, query) => {
+                self.outbox.send(&Report::Reply(number, Ok(reply(query, self.devices))))
+            }
+            _ => {}
+        }
     }
 }
 

@@ -28,6 +28,13 @@ const CHECK_EVERY: Duration = Duration::from_millis(50);
 /// Each abandoned thread holds an engine, so with this many the worker is better replaced.
 const MOST_ABANDONED: u32 = 32;
 
+/// Up to so many results of a launch are looked up at once, while that costs a tenth of what it
+/// would later. Their readers then need no other thread.
+const FEW_RESULTS: usize = 4;
+
+/// Less memory than this is not worth waking the thread for, and is freed by the next check.
+const TIDIED_BYTES: u64 = 1 << 20;
+
 pub struct Launcher {
     pub epochs: Epochs,
     pub table: Table,
@@ -88,14 +95,15 @@ impl Launcher {
         self.state.lock().queue.push_back(job);
     }
 
-    /// Has the engine free what was dropped, once the queue is empty and after a flush.
+    /// Has the engine free what was dropped, once the queue is empty.
     pub fn tidy(&self) {
         self.state.lock().needs_tidying = true;
     }
 
     pub fn flush(&self) {
         let state = self.state.lock();
-        if state.needs_tidying || !state.queue.is_empty() {
+        let is_cluttered = || self.table.meter.take_released(TIDIED_BYTES);
+        if !state.queue.is_empty() || (state.needs_tidying && is_cluttered()) {
             drop(state);
             self.wake.notify_all();
         }
@@ -269,9 +277,16 @@ impl Launcher {
         );
         let started = engine.launch(program, &args, launch_id(job.position));
         let started = started.map_err(|error| self.blame(job, error))?;
+        // A collective launch may yet be failed by another worker, which its readers must learn.
+        let is_final = started.running.is_none()
+            && started.results.len() <= FEW_RESULTS
+            && !job.program.program.signature.collective;
         for (slot, array) in job.ticket.outputs.iter().zip(started.results) {
-            if let Some(slot) = slot.upgrade() {
-                slot.start(Resident { engine: engine.clone(), array });
+            let resident = Resident { engine: engine.clone(), array };
+            match slot.upgrade() {
+                Some(slot) if is_final => slot.finish(resident),
+                Some(slot) => slot.start(resident),
+                None => {}
             }
         }
         Ok(started.running)
@@ -287,6 +302,9 @@ impl Launcher {
         let mut seen = 0;
         loop {
             std::thread::sleep(CHECK_EVERY);
+            if self.state.lock().needs_tidying {
+                self.wake.notify_all();
+            }
             let Some(collective) = self.state.lock().collective.clone() else { continue };
             let Collective { ticket, position, program, engine, running } = collective;
             if std::mem::replace(&mut seen, position) == position

@@ -1,0 +1,100 @@
+"""Commands that go through a team's leader, with real workers."""
+
+import os
+import signal
+
+import byway
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+VALUE = np.arange(64, dtype=np.int32)
+
+increment = jax.jit(lambda x: x + 1)
+center = jax.jit(lambda x: x - x.min() + 1)
+
+
+@pytest.fixture(scope="module")
+def rows():
+    # A heartbeat would bring whatever a leader had dropped, so there is none.
+    flags = ["--team-size=3", "--heartbeat-timeout=30000"]
+    with harness.byway_up(3, 1, flags) as up, byway.connect(up.target):
+        yield NamedSharding(Mesh(np.array(jax.devices()), "x"), P("x"))
+
+
+@pytest.fixture
+def x(rows):
+    harness.eventually(lambda: [w["leader"] for w in workers()] == [None, 0, 0])
+    x = jax.device_put(np.tile(VALUE, (3, 1)), rows)
+    return center(center(increment(x))).block_until_ready()
+
+
+def workers():
+    return byway.status()["workers"]
+
+
+def test_launches_keep_their_place_among_commands_for_single_workers(x, rows):
+    rng, expected = np.random.default_rng(0), np.asarray(x)
+    add = jax.jit(jnp.add, donate_argnums=0)
+    for choice in rng.integers(6, size=300):
+        if choice == 0:
+            other = rng.integers(9, size=x.shape, dtype=np.int32)
+            x, expected = add(x, jax.device_put(other, rows)), expected + other
+        elif choice == 1:
+            shard = x.addressable_shards[rng.integers(3)]
+            np.testing.assert_array_equal(increment(shard.data), expected[shard.index] + 1)
+        elif choice == 2:
+            x, expected = center(x).block_until_ready(), expected - expected.min() + 1
+        else:
+            x, expected = increment(x), expected + 1
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_a_frozen_leader_holds_up_only_what_needs_it(x):
+    leader = workers()[0]["pid"]
+    os.kill(leader, signal.SIGSTOP)
+    try:
+        y = increment(increment(x))
+        np.testing.assert_array_equal(y.addressable_shards[2].data, [VALUE + 3])
+    finally:
+        os.kill(leader, signal.SIGCONT)
+    np.testing.assert_array_equal(y, [VALUE + 3] * 3)
+
+
+def test_an_error_on_one_member_fails_that_launch_alone(x, rows):
+    def check(index):
+        if index == 2:
+            raise ValueError("not on this one")
+
+    @jax.jit
+    @jax.shard_map(mesh=rows.mesh, in_specs=P("x"), out_specs=P("x"))
+    def checked(x):
+        jax.debug.callback(check, x[0, 0])
+        return x
+
+    for _ in range(2):
+        checked(x).block_until_ready()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="not on this one"):
+        checked(increment(x)).block_until_ready()
+    jax._src.dispatch.runtime_tokens.clear()
+    np.testing.assert_array_equal(center(x), [VALUE + 1] * 3)
+    harness.eventually(lambda: not any(w["queued"] for w in workers()))
+
+
+@pytest.mark.parametrize("victim", [0, 2], ids=["leader", "member"])
+def test_a_team_outlives_the_loss_of(victim, x, rows):
+    pid = workers()[victim]["pid"]
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"worker {victim}"):
+        for step in range(200):
+            x = center(x)
+            if step == 100:
+                os.kill(pid, signal.SIGKILL)
+        x.block_until_ready()
+    harness.eventually(lambda: [w["leader"] for w in workers()] == [None, 0, 0])
+    assert not any(w["queued"] for w in workers())
+    x = jax.device_put(np.tile(VALUE, (3, 1)), rows)
+    np.testing.assert_array_equal(center(center(center(x))), [VALUE + 1] * 3)
