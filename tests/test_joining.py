@@ -108,3 +108,25 @@ def test_a_worker_that_could_not_run_the_others_code_is_refused(address):
         older = run(join, env={"XLA_FLAGS": "--xla_cpu_max_isa=sse4_2"}, check=False)
     assert older.returncode == 1
     assert re.search(r"isa=AVX\), and this worker .*isa=SSE4_2\)$", older.stderr)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="a mount namespace takes root")
+def test_a_large_upload_reaches_a_worker_that_cannot_read_the_controllers_memory(address):
+    script = """
+        import jax, numpy as np
+        mesh = jax.make_mesh((2,), ("d",))
+        value = np.arange(3_000_002, dtype=np.int32)
+        for spec in jax.P(), jax.P("d"), jax.P():
+            for shard in jax.device_put(value, jax.NamedSharding(mesh, spec)).addressable_shards:
+                np.testing.assert_array_equal(shard.data, value[shard.index])
+    """
+    join = [BYWAY, "worker", f"--join={address}"]
+    # Without the id of the boot, it cannot tell that it is on the controller's machine.
+    hide = 'mount -t tmpfs none /proc/sys/kernel/random && exec "$@"'
+    with (
+        background([BYWAY, "controller", f"--listen={address}", "--workers=2"]) as controller,
+        background(join),
+        background(["unshare", "-m", "sh", "-c", hide, "sh", *join]),
+    ):
+        line_with(controller.stdout, "ready")
+        run([BYWAY, "run", f"--connect={address}", sys.executable, *code(script)])

@@ -22,6 +22,7 @@ mod output;
 mod owner;
 mod pages;
 mod program;
+mod seal;
 mod shared;
 mod stream;
 mod team;
@@ -39,7 +40,7 @@ pub use gate::{Arrival, GREETING, Gate, Protocol, Stranger};
 pub use handshake::{Hello, Knock, MAGIC, Registration, Role, VERSION, Welcome};
 pub use ids::{BufferId, Epoch, OpId, ProgramId, SessionId, Topology, WorkerId};
 pub use message::{
-    Attribute, Command, DeviceInfo, Launch, PeerMessage, Query, Question, Report, Seal, Stats,
+    Attribute, Command, DeviceInfo, Launch, Loan, PeerMessage, Query, Question, Report, Stats,
 };
 pub use outbox::Outbox;
 pub use output::{LogLine, LogRequest, Output};
@@ -47,6 +48,7 @@ pub use pages::release_unused_buffers;
 pub use program::{
     CALLBACK_STREAM, Callbacks, Compiled, Inspection, Port, Program, Signature, Source,
 };
+pub use seal::{Seal, admit_readers};
 pub use stream::{Stream, keep_alive};
 pub use team::{Lead, Members, Shared, Team};
 pub use work::{

@@ -7,8 +7,8 @@ use byway_array::{DeviceId, runs};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    BufferId, Epoch, Error, Lead, Members, OpId, Program, ProgramId, Result, SessionId, Shards,
-    Shared, Source, Task, WorkerId,
+    BufferId, Epoch, Error, Lead, Members, OpId, Program, ProgramId, Result, Seal, SessionId,
+    Shards, Shared, Source, Task, WorkerId,
 };
 
 /// From the controller to a worker. Ids are global, so one encoding serves all its workers.
@@ -99,6 +99,26 @@ pub enum Query {
     Inspect(Arc<Program>),
     /// Replies with whatever the named feature does.
     Feature(String, Bytes),
+    /// Copies what would be the payload of a [`Command::Chunk`] out of the controller's memory.
+    /// Fails, and changes nothing, if it cannot.
+    Borrow(Box<Loan>),
+}
+
+/// The next stretch of a part of an upload, which stays where it is until the reply.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Loan {
+    /// The controller's.
+    pub seal: Seal,
+    /// The upload.
+    pub op: OpId,
+    /// The number of the part.
+    pub part: u32,
+    /// The size of the whole part.
+    pub total: u64,
+    /// Where the stretch starts.
+    pub address: usize,
+    /// Its size.
+    pub len: usize,
 }
 
 /// From a worker to the controller.
@@ -231,17 +251,4 @@ pub enum PeerMessage {
     },
     /// The asker has copied a piece that was lent.
     Return(OpId, u64),
-}
-
-/// A random number in a worker's memory.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Seal {
-    /// Where the process id has its meaning.
-    pub machine: String,
-    /// The worker's process.
-    pub pid: u32,
-    /// Where the number is.
-    pub address: usize,
-    /// The number.
-    pub value: u64,
 }

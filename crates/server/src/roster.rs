@@ -55,6 +55,8 @@ pub struct Occupant {
     pub silent_beats: u32,
     /// Where it listens for its peers, once it has been welcomed.
     pub port: u16,
+    /// Whether it may be able to read this process's memory.
+    pub is_neighbour: bool,
     outbox: Outbox,
     queries: FxHashMap<u64, oneshot::Sender<Result<Bytes>>>,
     /// Dropping it ends the task that reads the link.
@@ -242,6 +244,7 @@ impl State {
             stats,
             silent_beats: 0,
             port: 0,
+            is_neighbour: reach.via.is_loopback() || reach.via == reach.ip,
             outbox,
             queries,
             _reading: reading,

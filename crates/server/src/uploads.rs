@@ -4,14 +4,18 @@
 //! is not read until the controller has sent its upload to the workers, and then only as fast as
 //! they take it, so uploads pass in request order and this process holds a chunk or two of each.
 
-use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use byway_array::DeviceList;
 use byway_controller::WorkerSet;
 use byway_ifrt::{Handle, Upload};
-use byway_link::{Code, Command, Error, INLINE_BYTES, OpId, Part, Result, SessionId};
-use futures_util::future::join_all;
+use byway_link::{
+    CHUNK_BYTES, Code, Command, Error, INLINE_BYTES, Loan, OpId, Outbox, Part, Query, Result, Seal,
+    SessionId, WorkerId,
+};
+use futures_util::future::{OptionFuture, join_all};
 use futures_util::{Stream, TryStreamExt};
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
@@ -218,12 +222,40 @@ async fn relay<F: Future<Output = ()>>(
     }
 }
 
-/// Waits until each worker's link has taken the chunk or has broken.
-fn forward(hub: &Hub, route: &Route, total: u64, chunk: Bytes) -> impl Future<Output = ()> + use<> {
-    let mut state = hub.lock();
-    state.relayed_bytes += chunk.len() as u64;
-    let outboxes = route.workers.iter().filter_map(|&worker| state.roster.outbox(worker));
-    let sent: Vec<_> =
-        outboxes.map(|outbox| outbox.send_bulk(&route.chunk(total), chunk.clone())).collect();
-    async { drop(join_all(sent).await) }
+/// Waits until each worker has the chunk on its way, or is lost.
+async fn forward(hub: &Hub, route: &Route, total: u64, chunk: Bytes) {
+    hub.lock().relayed_bytes += chunk.len() as u64;
+    let pass = async |&worker: &WorkerId| {
+        // For a single chunk, the wait for the reply would cost more.
+        if total <= CHUNK_BYTES as u64 || !lend(hub, worker, route, total, &chunk).await {
+            let send = |outbox: &Outbox| outbox.send_bulk(&route.chunk(total), chunk.clone());
+            let sent = hub.lock().roster.outbox(worker).map(send);
+            OptionFuture::from(sent).await;
+        }
+    };
+    join_all(route.workers.iter().map(pass)).await;
+}
+
+/// Has a worker of this machine copy a chunk from where it is, which saves a copy and most of the
+/// kernel's work. Returns false if it cannot.
+async fn lend(hub: &Hub, worker: WorkerId, route: &Route, total: u64, chunk: &[u8]) -> bool {
+    static PLACE: AtomicU64 = AtomicU64::new(0);
+    static SEAL: LazyLock<Option<Seal>> = LazyLock::new(|| {
+        byway_link::admit_readers(std::process::id());
+        Seal::set(&PLACE)
+    });
+    let neighbour = {
+        let seat = &hub.lock().roster.seats[worker.index()];
+        seat.occupant.as_ref().filter(|occupant| occupant.is_neighbour).map(|_| seat.incarnation)
+    };
+    let Some((incarnation, seal)) = neighbour.and_then(|it| Some((it, SEAL.clone()?))) else {
+        return false;
+    };
+    let (address, len) = (chunk.as_ptr().expose_provenance(), chunk.len());
+    let loan = Loan { seal, op: route.op, part: route.part, total, address, len };
+    let is_taken = hub.query(worker, Query::Borrow(Box::new(loan))).await.is_ok();
+    if !is_taken && let Some(occupant) = hub.lock().roster.occupant(worker, incarnation) {
+        occupant.is_neighbour = false;
+    }
+    is_taken
 }

@@ -1,5 +1,7 @@
 //! Uploads and downloads: the only array bytes that pass through the controller.
 
+use std::collections::hash_map::Entry;
+
 use bytes::Bytes;
 use byway_array::{DType, Region, ShardSpec, Strided, copy_strided};
 use byway_link::{
@@ -9,6 +11,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
 
+use crate::neighbour::Neighbour;
 use crate::table::missing;
 use crate::transfer::paste;
 use crate::{Context, Outcome, blocking};
@@ -23,7 +26,7 @@ pub struct Chunk {
 /// The parts of an upload with their numbers, as each becomes whole.
 pub type Arrivals = mpsc::UnboundedReceiver<Result<(u32, Bytes)>>;
 
-/// Reads an upload's chunks from the socket straight into the memory of its shards.
+/// Reads an upload's chunks straight into the memory of its shards.
 pub struct Intake {
     /// With the number of bytes that have come.
     partial: FxHashMap<u32, (AlignedBuf, usize)>,
@@ -41,27 +44,39 @@ impl Intake {
     }
 
     /// An error is the link's. One of the upload goes to its task.
-    pub async fn read(
-        &mut self,
-        Chunk { part, total, len }: Chunk,
-        inbox: &mut Inbox,
-    ) -> Result<()> {
-        let new = || AlignedBuf::to_overwrite(total as usize).map(|buffer| (buffer, 0));
-        let (mut buffer, filled) = match self.partial.remove(&part).map_or_else(new, Ok) {
-            Ok(begun) => begun,
-            Err(error) => {
-                let _ = self.whole.send(Err(error));
-                return inbox.payload(len).await.map(drop);
+    pub async fn read(&mut self, chunk: Chunk, inbox: &mut Inbox) -> Result<()> {
+        match self.place(&chunk) {
+            Some(place) => inbox.payload_into(place).await.map(|()| self.advance(&chunk)),
+            None => inbox.payload(chunk.len).await.map(drop),
+        }
+    }
+
+    /// Takes a chunk from the controller's memory.
+    pub fn borrow(&mut self, chunk: Chunk, from: Neighbour, address: usize) -> Result<()> {
+        let Some(place) = self.place(&chunk) else { return Ok(()) };
+        from.copy_into(address, place).map(|()| self.advance(&chunk))
+    }
+
+    /// Where a chunk belongs. If there is no such place the upload fails.
+    fn place(&mut self, chunk: &Chunk) -> Option<&mut [u8]> {
+        let part = match self.partial.entry(chunk.part) {
+            Entry::Occupied(begun) => Ok(begun.into_mut()),
+            Entry::Vacant(new) => {
+                AlignedBuf::to_overwrite(chunk.total as usize).map(|all| new.insert((all, 0)))
             }
         };
         let overlong = || Error::invalid("a chunk runs past the end of its upload");
-        inbox.payload_into(buffer[filled..].get_mut(..len).ok_or_else(overlong)?).await?;
-        if filled + len < buffer.len() {
-            self.partial.insert(part, (buffer, filled + len));
-        } else {
-            let _ = self.whole.send(Ok((part, buffer.freeze())));
+        let place =
+            part.and_then(|(all, filled)| all[*filled..].get_mut(..chunk.len).ok_or_else(overlong));
+        place.map_err(|error| self.whole.send(Err(error))).ok()
+    }
+
+    fn advance(&mut self, chunk: &Chunk) {
+        let Entry::Occupied(mut part) = self.partial.entry(chunk.part) else { return };
+        part.get_mut().1 += chunk.len;
+        if part.get().1 == part.get().0.len() {
+            let _ = self.whole.send(Ok((chunk.part, part.remove().0.freeze())));
         }
-        Ok(())
     }
 }
 

@@ -1,10 +1,11 @@
 //! Pieces between workers on one machine: the asker copies them straight out of the holder's memory.
 //!
+//! The controller lends the chunks of uploads in the same way.
+//!
 //! That is one copy where a socket makes two, and the holder's core stays free. If the system does
 //! not allow it, the pieces go through the socket.
 
 use std::io::IoSliceMut;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use bytes::Bytes;
@@ -22,13 +23,6 @@ use crate::blocking;
 /// The kernel copies less than 2 GiB in one call.
 const STEP_BYTES: usize = 1 << 30;
 
-/// The same for all processes that share a kernel, its process ids and its network.
-static MACHINE: LazyLock<Option<String>> = LazyLock::new(|| {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    let namespace = |kind| std::fs::read_link(format!("/proc/self/ns/{kind}")).ok();
-    Some(format!("{boot} {:?} {:?}", namespace("pid")?, namespace("net")?))
-});
-
 /// The holder's end of a connection from an asker.
 pub struct Lender {
     outbox: Outbox,
@@ -45,12 +39,8 @@ type Loan = (Bytes, oneshot::Sender<()>);
 impl Lender {
     /// Invites the asker to read this process's memory.
     pub fn new(outbox: Outbox) -> Self {
-        let value = getrandom::u64().unwrap_or_default();
-        let seal = Box::new(AtomicU64::new(value));
-        if let Some(machine) = MACHINE.clone().filter(|_| value != 0) {
-            let (pid, address) = (std::process::id(), seal.as_ptr().expose_provenance());
-            outbox.send(&PeerMessage::Invite(Seal { machine, pid, address, value }));
-        }
+        let seal = Box::new(AtomicU64::new(0));
+        Seal::set(&seal).into_iter().for_each(|seal| outbox.send(&PeerMessage::Invite(seal)));
         Self {
             outbox,
             seal,
@@ -103,22 +93,27 @@ pub struct Neighbour {
 }
 
 impl Neighbour {
-    pub fn accept(Seal { machine, pid, address, value }: Seal) -> Option<Self> {
-        let neighbour = Self { pid: Pid::from_raw(pid.try_into().ok()?), seal: (address, value) };
-        (Some(machine) == *MACHINE && neighbour.is_sealed()).then_some(neighbour)
+    pub fn accept(seal: &Seal) -> Option<Self> {
+        let pid = Pid::from_raw(seal.pid.try_into().ok()?);
+        let neighbour = Self { pid, seal: (seal.address, seal.value) };
+        (seal.is_local() && neighbour.is_sealed()).then_some(neighbour)
     }
 
     /// A copy of a piece that it has lent.
     pub async fn copy(self, address: usize, len: usize) -> Result<Bytes> {
         let copy = move || {
             let mut piece = AlignedBuf::to_overwrite(len)?;
-            let mut steps = piece.chunks_mut(STEP_BYTES).zip((address..).step_by(STEP_BYTES));
-            match steps.all(|(step, from)| self.read(from, step)) && self.is_sealed() {
-                true => Ok(piece.freeze()),
-                false => Err(Error::secondary("another worker's memory has gone")),
-            }
+            self.copy_into(address, &mut piece).map(|()| piece.freeze())
         };
         if len <= CHUNK_BYTES { copy() } else { blocking(copy).await }
+    }
+
+    pub fn copy_into(self, address: usize, place: &mut [u8]) -> Result<()> {
+        let mut steps = place.chunks_mut(STEP_BYTES).zip((address..).step_by(STEP_BYTES));
+        match steps.all(|(step, from)| self.read(from, step)) && self.is_sealed() {
+            true => Ok(()),
+            false => Err(Error::secondary("another worker's memory has gone")),
+        }
     }
 
     fn is_sealed(self) -> bool {
@@ -133,13 +128,6 @@ impl Neighbour {
     }
 }
 
-/// Where Yama lets only ancestors read a process, lets the other children of its parent do so too.
-#[allow(unsafe_code)]
-pub fn admit_siblings() {
-    // SAFETY: the call takes two numbers, and changes no memory. It fails where there is no Yama.
-    unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::getppid() as libc::c_ulong) };
-}
-
 #[cfg(test)]
 mod tests {
     use byway_link::FrameReader;
@@ -152,8 +140,8 @@ mod tests {
         let (lender, mut inbox) = (Lender::new(Outbox::new(near)), FrameReader::new(far, 1 << 10));
         let mut next = async || inbox.next::<PeerMessage>().await.unwrap().message;
         let PeerMessage::Invite(seal) = next().await else { panic!("no invitation") };
-        assert!(Neighbour::accept(Seal { machine: "another".into(), ..seal.clone() }).is_none());
-        let neighbour = Neighbour::accept(seal).unwrap();
+        assert!(Neighbour::accept(&Seal { machine: "another".into(), ..seal.clone() }).is_none());
+        let neighbour = Neighbour::accept(&seal).unwrap();
         lender.accepted();
 
         let piece: Bytes = (0..3 * CHUNK_BYTES).map(|n| (n % 251) as u8).collect();

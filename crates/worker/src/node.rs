@@ -193,6 +193,7 @@ impl Node {
                 })
                 .await
             }
+            Query::Borrow(loan) => self.tasks.borrow(*loan).map(|()| Bytes::new()),
             Query::Feature(name, body) => self.feature(&name)?.query(body).await,
         }
     }

@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{OnceCell, oneshot};
 
 use crate::Uplink;
-use crate::neighbour::{self, Lender, Neighbour};
+use crate::neighbour::{Lender, Neighbour};
 
 type Tag = (OpId, u64);
 type Awaited = FxHashMap<Tag, oneshot::Sender<Bytes>>;
@@ -53,7 +53,7 @@ impl<F: FnMut()> Drop for Finally<F> {
 
 impl Peers {
     pub fn new(uplink: Uplink, credentials: Option<Credentials>) -> Self {
-        neighbour::admit_siblings();
+        byway_link::admit_readers(std::os::unix::process::parent_id());
         Self { uplink, credentials, meetings: Mutex::default(), links: Mutex::default() }
     }
 
@@ -161,7 +161,7 @@ async fn take_pieces(
         let frame = inbox.next().await?;
         let (key, piece) = match (frame.message, neighbour) {
             (PeerMessage::Invite(seal), _) => {
-                neighbour = Neighbour::accept(seal).inspect(|_| outbox.send(&PeerMessage::Accept));
+                neighbour = Neighbour::accept(&seal).inspect(|_| outbox.send(&PeerMessage::Accept));
                 continue;
             }
             (PeerMessage::Piece(op, tag), _) => ((op, tag), frame.payload),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use byway_array::DType;
-use byway_link::{Code, Error, Inbox, NewBuffer, OpId, Port, Result, SessionId, Task, Work};
+use byway_link::{Code, Error, Inbox, Loan, NewBuffer, OpId, Port, Result, SessionId, Task, Work};
 use byway_spans::{Scope, Track};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -14,6 +14,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
 
 use crate::host_io::{self, Arrivals, Chunk, Intake};
+use crate::neighbour::Neighbour;
 use crate::node::Node;
 use crate::slot::Slot;
 use crate::ticket::Ticket;
@@ -73,6 +74,17 @@ impl Tasks {
             running.intake = Some(intake);
         }
         Ok(())
+    }
+
+    /// Like [`feed`](Self::feed), for a chunk in the controller's memory.
+    pub fn borrow(&self, Loan { seal, op, part, total, address, len }: Loan) -> Result<()> {
+        let unreadable = || Error::new(Code::PermissionDenied, "its memory cannot be read");
+        let controller = Neighbour::accept(&seal).ok_or_else(unreadable)?;
+        match self.running.lock().get_mut(&op).map(|running| &mut running.intake) {
+            Some(Some(intake)) => intake.borrow(Chunk { part, total, len }, controller, address),
+            Some(None) => Err(Error::new(Code::Unavailable, "another part is being read")),
+            None => Ok(()),
+        }
     }
 
     pub fn end_session(&self, session: SessionId) {
