@@ -111,7 +111,7 @@ def test_a_worker_that_could_not_run_the_others_code_is_refused(address):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="a mount namespace takes root")
-def test_a_large_upload_reaches_a_worker_that_cannot_read_the_controllers_memory(address):
+def test_large_arrays_reach_and_leave_a_worker_that_shares_no_memory_with_the_controller(address):
     script = """
         import jax, numpy as np
         mesh = jax.make_mesh((2,), ("d",))

@@ -145,6 +145,8 @@ pub enum Report {
     Reply(u64, Result<Bytes>),
     /// Asks for a [`Command::Answer`] with this number.
     Ask(u64, Question),
+    /// An offered download lies at this address until it is pulled or declined.
+    Lent(OpId, Box<Seal>, usize),
     /// A leader has links to these members now.
     Reaches {
         /// That of its [`Lead`].

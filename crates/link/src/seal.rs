@@ -1,9 +1,15 @@
-//! How a process finds out whether it can read the memory of another.
+//! Reading the memory of another process of this machine, where the system allows it.
 
+use std::io::IoSliceMut;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
+
+/// The kernel copies less than 2 GiB in one call.
+const STEP_BYTES: usize = 1 << 30;
 
 /// The same for all processes that share a kernel, its process ids and its network.
 static MACHINE: LazyLock<Option<String>> = LazyLock::new(|| {
@@ -12,7 +18,7 @@ static MACHINE: LazyLock<Option<String>> = LazyLock::new(|| {
     Some(format!("{boot} {:?} {:?}", namespace("pid")?, namespace("net")?))
 });
 
-/// A random number in a process's memory.
+/// A random number in a process's memory, by which a reader knows that it reads the right one.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Seal {
     /// Where the process id has its meaning.
@@ -34,9 +40,30 @@ impl Seal {
         Some(Self { machine, pid, address, value })
     }
 
-    /// Whether its process id means the same here.
-    pub fn is_local(&self) -> bool {
+    /// One that holds for as long as this process runs.
+    pub fn lasting() -> Option<Self> {
+        static PLACE: AtomicU64 = AtomicU64::new(0);
+        static SEAL: LazyLock<Option<Seal>> = LazyLock::new(|| Seal::set(&PLACE));
+        SEAL.clone()
+    }
+
+    /// Whether this process can read it, and finds it unchanged.
+    pub fn holds(&self) -> bool {
+        let mut value = [0; 8];
         MACHINE.as_ref() == Some(&self.machine)
+            && self.read(self.address, &mut value)
+            && u64::from_ne_bytes(value) == self.value
+    }
+
+    /// Copies out of the memory of its process, if it holds both before and after.
+    pub fn copy(&self, address: usize, place: &mut [u8]) -> bool {
+        let mut steps = place.chunks_mut(STEP_BYTES).zip((address..).step_by(STEP_BYTES));
+        self.holds() && steps.all(|(step, from)| self.read(from, step)) && self.holds()
+    }
+
+    fn read(&self, base: usize, into: &mut [u8]) -> bool {
+        let (pid, len) = (Pid::from_raw(self.pid.cast_signed()), into.len());
+        process_vm_readv(pid, &mut [IoSliceMut::new(into)], &[RemoteIoVec { base, len }]) == Ok(len)
     }
 }
 

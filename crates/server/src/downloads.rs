@@ -1,16 +1,20 @@
 //! Passes shards from the workers on to clients.
 //!
 //! A worker offers a shard once it is ready, and the client is told to look it up. A small one comes
-//! with the offer. A large one stays on the worker and is pulled as fast as the client reads.
+//! with the offer. A large one stays on the worker and is pulled as fast as the client reads, on one
+//! machine straight out of the worker's memory.
 //!
 //! If the offer is imminent the client is told at once, so that its lookup is set up meanwhile. That
 //! is not done for any other: a lookup holds one of its threads, and has no room for a long error.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_ifrt::{Handle, Ticket};
-use byway_link::{CHUNK_BYTES, Command, Error, INLINE_BYTES, OpId, Result, SessionId, WorkerId};
+use byway_link::{
+    AlignedBuf, CHUNK_BYTES, Command, Error, INLINE_BYTES, OpId, Result, Seal, SessionId, WorkerId,
+};
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use rustc_hash::FxHashMap;
@@ -33,11 +37,17 @@ pub struct Downloads {
 
 pub enum Offer {
     Whole(Bytes),
-    Held { worker: WorkerId, incarnation: u64, op: OpId, size: u64 },
+    Held { worker: WorkerId, incarnation: u64, op: OpId, size: u64, loan: Option<(Seal, usize)> },
     Imminent(oneshot::Receiver<Result<Offer>>),
 }
 
 impl Downloads {
+    pub fn lent(&mut self, op: OpId, seal: Seal, address: usize) {
+        if let Some(Some(Offer::Held { loan, .. })) = self.expected.get_mut(&op) {
+            *loan = Some((seal, address));
+        }
+    }
+
     pub fn lose(&mut self, worker: WorkerId, error: &Error) {
         for (_, (_, chunks)) in self.pulling.extract_if(|_, pull| pull.0 == worker) {
             let _ = chunks.send(Err(error.clone()));
@@ -93,7 +103,7 @@ impl State {
         self.relayed_bytes += bytes.len() as u64;
         let offer = match bytes.len() as u64 == size {
             true => Offer::Whole(bytes),
-            false => Offer::Held { worker, incarnation, op, size },
+            false => Offer::Held { worker, incarnation, op, size, loan: None },
         };
         match self.downloads.expected.get_mut(&op) {
             Some(expected) => *expected = Some(offer),
@@ -150,6 +160,10 @@ struct Pull {
     chunks: mpsc::UnboundedReceiver<Result<Bytes>>,
     unasked: u64,
     unreceived: u64,
+    /// What is left of it in the worker's memory, for as long as that can be read.
+    loan: Option<(Seal, Range<usize>)>,
+    /// The chunks that were read from there, which the worker would send all the same.
+    copied: u64,
     _turn: Option<OwnedSemaphorePermit>,
 }
 
@@ -166,10 +180,12 @@ pub async fn lookup(
         .and_then(|session| Some((session.outbound.remove(&handle)?, session.lookups.clone())));
     let unknown = || Error::invalid(format!("this session has no host buffer {handle}"));
     let (mut offer, turns) = found.ok_or_else(unknown)?;
-    let (worker, incarnation, op, size) = loop {
+    let (worker, incarnation, op, size, loan) = loop {
         match offer {
             Offer::Whole(bytes) => return Ok(stream::iter([Ok(bytes)]).boxed()),
-            Offer::Held { worker, incarnation, op, size } => break (worker, incarnation, op, size),
+            Offer::Held { worker, incarnation, op, size, loan } => {
+                break (worker, incarnation, op, size, loan);
+            }
             Offer::Imminent(coming) => offer = coming.await.map_err(|_| unoffered())??,
         }
     };
@@ -181,6 +197,8 @@ pub async fn lookup(
         chunks,
         unasked: count,
         unreceived: count,
+        loan: loan.map(|(seal, start)| (seal, start..start.saturating_add(size as usize))),
+        copied: 0,
         _turn: None,
     };
     pull._turn = turns.acquire_owned().await.ok();
@@ -196,6 +214,28 @@ pub async fn lookup(
 
 impl Pull {
     async fn next(&mut self) -> Option<Result<Bytes>> {
+        if let Some((seal, rest)) = self.loan.take() {
+            if rest.is_empty() {
+                return None;
+            }
+            if let Ok(mut chunk) = AlignedBuf::to_overwrite(rest.len().min(CHUNK_BYTES))
+                && seal.copy(rest.start, &mut chunk)
+            {
+                self.loan = Some((seal, rest.start + chunk.len()..rest.end));
+                self.copied += 1;
+                self.hub.lock().relayed_bytes += chunk.len() as u64;
+                return Some(Ok(chunk.freeze()));
+            }
+        }
+        loop {
+            match self.pull().await {
+                Some(Ok(_)) if self.copied > 0 => self.copied -= 1,
+                chunk => return chunk,
+            }
+        }
+    }
+
+    async fn pull(&mut self) -> Option<Result<Bytes>> {
         while self.unasked > 0 && self.unreceived - self.unasked < WINDOW {
             self.unasked -= 1;
             self.hub.lock().send(&[self.worker], &Command::Pull(self.op), &[]);

@@ -123,6 +123,7 @@ fn take(
         Report::Failed(op, error) => state.controller.failed(worker, op, error),
         Report::Alive(probe) => state.controller.alive(worker, probe),
         Report::Offer(op, size) => state.offered(seat, op, size, frame.payload),
+        Report::Lent(op, seal, address) => state.downloads.lent(op, *seal, address),
         Report::Chunk(op) => state.pulled(op, frame.payload),
         Report::Reply(number, reply) => {
             let Some(occupant) = state.roster.occupant(worker, incarnation) else { return };

@@ -4,8 +4,7 @@
 //! is not read until the controller has sent its upload to the workers, and then only as fast as
 //! they take it, so uploads pass in request order and this process holds a chunk or two of each.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, Once};
 
 use bytes::Bytes;
 use byway_array::DeviceList;
@@ -239,16 +238,13 @@ async fn forward(hub: &Hub, route: &Route, total: u64, chunk: Bytes) {
 /// Has a worker of this machine copy a chunk from where it is, which saves a copy and most of the
 /// kernel's work. Returns false if it cannot.
 async fn lend(hub: &Hub, worker: WorkerId, route: &Route, total: u64, chunk: &[u8]) -> bool {
-    static PLACE: AtomicU64 = AtomicU64::new(0);
-    static SEAL: LazyLock<Option<Seal>> = LazyLock::new(|| {
-        byway_link::admit_readers(std::process::id());
-        Seal::set(&PLACE)
-    });
+    static ADMITTED: Once = Once::new();
+    ADMITTED.call_once(|| byway_link::admit_readers(std::process::id()));
     let neighbour = {
         let seat = &hub.lock().roster.seats[worker.index()];
         seat.occupant.as_ref().filter(|occupant| occupant.is_neighbour).map(|_| seat.incarnation)
     };
-    let Some((incarnation, seal)) = neighbour.and_then(|it| Some((it, SEAL.clone()?))) else {
+    let Some((incarnation, seal)) = neighbour.and_then(|it| Some((it, Seal::lasting()?))) else {
         return false;
     };
     let (address, len) = (chunk.as_ptr().expose_provenance(), chunk.len());

@@ -5,13 +5,12 @@ use std::collections::hash_map::Entry;
 use bytes::Bytes;
 use byway_array::{DType, Region, ShardSpec, Strided, copy_strided};
 use byway_link::{
-    AlignedBuf, CHUNK_BYTES, Error, INLINE_BYTES, Inbox, OpId, Outbox, Part, Report, Result,
+    AlignedBuf, CHUNK_BYTES, Error, INLINE_BYTES, Inbox, OpId, Outbox, Part, Report, Result, Seal,
 };
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
 
-use crate::neighbour::Neighbour;
 use crate::table::missing;
 use crate::transfer::paste;
 use crate::{Context, Outcome, blocking};
@@ -52,9 +51,10 @@ impl Intake {
     }
 
     /// Takes a chunk from the controller's memory.
-    pub fn borrow(&mut self, chunk: Chunk, from: Neighbour, address: usize) -> Result<()> {
+    pub fn borrow(&mut self, chunk: Chunk, from: &Seal, address: usize) -> Result<()> {
         let Some(place) = self.place(&chunk) else { return Ok(()) };
-        from.copy_into(address, place).map(|()| self.advance(&chunk))
+        let unreadable = || Error::invalid("the controller's memory cannot be read");
+        from.copy(address, place).then(|| self.advance(&chunk)).ok_or_else(unreadable)
     }
 
     /// Where a chunk belongs. If there is no such place the upload fails.
@@ -148,8 +148,12 @@ pub async fn download(
     if bytes.len() <= INLINE_BYTES {
         outbox.send_with(&offer, &bytes);
     } else {
+        let address = bytes.as_ptr().expose_provenance();
         offers.0.lock().insert(task.op, bytes);
         outbox.send(&offer);
+        Seal::lasting()
+            .into_iter()
+            .for_each(|seal| outbox.send(&Report::Lent(task.op, Box::new(seal), address)));
     }
     Ok(Outcome::default())
 }

@@ -1,27 +1,19 @@
 //! Pieces between workers on one machine: the asker copies them straight out of the holder's memory.
 //!
-//! The controller lends the chunks of uploads in the same way.
-//!
 //! That is one copy where a socket makes two, and the holder's core stays free. If the system does
 //! not allow it, the pieces go through the socket.
 
-use std::io::IoSliceMut;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use bytes::Bytes;
 use byway_link::{
     AlignedBuf, CHUNK_BYTES, Error, INLINE_BYTES, OpId, Outbox, PeerMessage, Result, Seal,
 };
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
-use nix::unistd::Pid;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
 
 use crate::blocking;
-
-/// The kernel copies less than 2 GiB in one call.
-const STEP_BYTES: usize = 1 << 30;
 
 /// The holder's end of a connection from an asker.
 pub struct Lender {
@@ -85,47 +77,16 @@ impl Lender {
     }
 }
 
-/// A holder whose memory this process can read.
-#[derive(Clone, Copy)]
-pub struct Neighbour {
-    pid: Pid,
-    seal: (usize, u64),
-}
-
-impl Neighbour {
-    pub fn accept(seal: &Seal) -> Option<Self> {
-        let pid = Pid::from_raw(seal.pid.try_into().ok()?);
-        let neighbour = Self { pid, seal: (seal.address, seal.value) };
-        (seal.is_local() && neighbour.is_sealed()).then_some(neighbour)
-    }
-
-    /// A copy of a piece that it has lent.
-    pub async fn copy(self, address: usize, len: usize) -> Result<Bytes> {
-        let copy = move || {
-            let mut piece = AlignedBuf::to_overwrite(len)?;
-            self.copy_into(address, &mut piece).map(|()| piece.freeze())
-        };
-        if len <= CHUNK_BYTES { copy() } else { blocking(copy).await }
-    }
-
-    pub fn copy_into(self, address: usize, place: &mut [u8]) -> Result<()> {
-        let mut steps = place.chunks_mut(STEP_BYTES).zip((address..).step_by(STEP_BYTES));
-        match steps.all(|(step, from)| self.read(from, step)) && self.is_sealed() {
-            true => Ok(()),
+/// A copy of a piece that a holder has lent.
+pub async fn copy(holder: Seal, address: usize, len: usize) -> Result<Bytes> {
+    let copy = move || {
+        let mut piece = AlignedBuf::to_overwrite(len)?;
+        match holder.copy(address, &mut piece) {
+            true => Ok(piece.freeze()),
             false => Err(Error::secondary("another worker's memory has gone")),
         }
-    }
-
-    fn is_sealed(self) -> bool {
-        let mut value = [0; 8];
-        self.read(self.seal.0, &mut value) && u64::from_ne_bytes(value) == self.seal.1
-    }
-
-    fn read(self, base: usize, into: &mut [u8]) -> bool {
-        let len = into.len();
-        process_vm_readv(self.pid, &mut [IoSliceMut::new(into)], &[RemoteIoVec { base, len }])
-            == Ok(len)
-    }
+    };
+    if len <= CHUNK_BYTES { copy() } else { blocking(copy).await }
 }
 
 #[cfg(test)]
@@ -140,8 +101,7 @@ mod tests {
         let (lender, mut inbox) = (Lender::new(Outbox::new(near)), FrameReader::new(far, 1 << 10));
         let mut next = async || inbox.next::<PeerMessage>().await.unwrap().message;
         let PeerMessage::Invite(seal) = next().await else { panic!("no invitation") };
-        assert!(Neighbour::accept(&Seal { machine: "another".into(), ..seal.clone() }).is_none());
-        let neighbour = Neighbour::accept(&seal).unwrap();
+        assert!(seal.holds() && !Seal { machine: "another".into(), ..seal.clone() }.holds());
         lender.accepted();
 
         let piece: Bytes = (0..3 * CHUNK_BYTES).map(|n| (n % 251) as u8).collect();
@@ -149,9 +109,9 @@ mod tests {
             futures_util::FutureExt::now_or_never(lender.send(OpId(1), 2, piece.clone()));
         assert!(cancelled.is_none() && !piece.is_unique());
         let PeerMessage::Lent { address, len, .. } = next().await else { panic!("no loan") };
-        assert_eq!(neighbour.copy(address, len).await.unwrap(), piece);
+        assert_eq!(copy(seal.clone(), address, len).await.unwrap(), piece);
 
         lender.close();
-        assert!(piece.is_unique() && neighbour.copy(address, len).await.is_err());
+        assert!(piece.is_unique() && copy(seal, address, len).await.is_err());
     }
 }

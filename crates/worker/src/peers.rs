@@ -9,14 +9,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_link::{
-    Credentials, Error, Inbox, OpId, Outbox, PeerMessage, Question, Result, Role, WorkerId,
+    Credentials, Error, Inbox, OpId, Outbox, PeerMessage, Question, Result, Role, Seal, WorkerId,
 };
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::{OnceCell, oneshot};
 
 use crate::Uplink;
-use crate::neighbour::{Lender, Neighbour};
+use crate::neighbour::{self, Lender};
 
 type Tag = (OpId, u64);
 type Awaited = FxHashMap<Tag, oneshot::Sender<Bytes>>;
@@ -156,17 +156,18 @@ async fn take_pieces(
     outbox: &Outbox,
     awaited: &Mutex<Option<Awaited>>,
 ) -> Result<Infallible> {
-    let mut neighbour = None;
+    let mut holder: Option<Seal> = None;
     loop {
         let frame = inbox.next().await?;
-        let (key, piece) = match (frame.message, neighbour) {
+        let (key, piece) = match (frame.message, &holder) {
             (PeerMessage::Invite(seal), _) => {
-                neighbour = Neighbour::accept(&seal).inspect(|_| outbox.send(&PeerMessage::Accept));
+                holder =
+                    Some(seal).filter(Seal::holds).inspect(|_| outbox.send(&PeerMessage::Accept));
                 continue;
             }
             (PeerMessage::Piece(op, tag), _) => ((op, tag), frame.payload),
-            (PeerMessage::Lent { op, tag, address, len }, Some(neighbour)) => {
-                let piece = neighbour.copy(address, len).await?;
+            (PeerMessage::Lent { op, tag, address, len }, Some(holder)) => {
+                let piece = neighbour::copy(holder.clone(), address, len).await?;
                 outbox.send(&PeerMessage::Return(op, tag));
                 ((op, tag), piece)
             }

@@ -14,7 +14,6 @@ use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
 
 use crate::host_io::{self, Arrivals, Chunk, Intake};
-use crate::neighbour::Neighbour;
 use crate::node::Node;
 use crate::slot::Slot;
 use crate::ticket::Ticket;
@@ -78,10 +77,8 @@ impl Tasks {
 
     /// Like [`feed`](Self::feed), for a chunk in the controller's memory.
     pub fn borrow(&self, Loan { seal, op, part, total, address, len }: Loan) -> Result<()> {
-        let unreadable = || Error::new(Code::PermissionDenied, "its memory cannot be read");
-        let controller = Neighbour::accept(&seal).ok_or_else(unreadable)?;
         match self.running.lock().get_mut(&op).map(|running| &mut running.intake) {
-            Some(Some(intake)) => intake.borrow(Chunk { part, total, len }, controller, address),
+            Some(Some(intake)) => intake.borrow(Chunk { part, total, len }, &seal, address),
             Some(None) => Err(Error::new(Code::Unavailable, "another part is being read")),
             None => Ok(()),
         }
