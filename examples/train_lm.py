@@ -389,8 +389,6 @@ def is_loss(error: Exception) -> bool:
 
 
 def when_devices_are_back(make: Callable[[], State]) -> State:
-    # A jitted function keeps the arrays that it closes over on the devices, and those are lost too.
-    jax.clear_caches()
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         try:

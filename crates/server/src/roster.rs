@@ -27,6 +27,8 @@ pub struct Roster {
     pub events: broadcast::Sender<Event>,
     pub losses: VecDeque<(SystemTime, Error)>,
     pub is_stopping: bool,
+    /// How often a worker has come up or been lost.
+    pub changes: u64,
     slices: u32,
     /// Whether the topology is fixed, which it is once every slot has been filled.
     is_fixed: bool,
@@ -72,6 +74,7 @@ impl Roster {
             events,
             losses: VecDeque::new(),
             is_stopping: false,
+            changes: 0,
             slices,
             is_fixed: false,
             last_number: 0,
@@ -287,6 +290,7 @@ impl State {
         }
         self.controller.worker_up(worker);
         self.teams.reform(&self.roster, worker);
+        self.announce_roster_change();
         let _ = self.roster.events.send(Event::Up(worker));
     }
 
@@ -313,6 +317,7 @@ impl State {
         if self.roster.is_fixed {
             self.controller.worker_lost(worker, error);
         }
+        self.announce_roster_change();
         let _ = self.roster.events.send(Event::Lost(worker, pid, cause.into()));
     }
 }

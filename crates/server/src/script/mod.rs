@@ -5,11 +5,13 @@
 mod dump;
 mod imports;
 mod interrupt;
+mod roster;
 
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use byway_link::{Code, ERRANDS, Errand, Error, Query, Result, SessionId, WorkerId, encode};
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 pub use imports::Imports;
@@ -27,6 +29,7 @@ pub struct Script {
     /// Where the workers ask for its modules.
     pub mailbox: Option<u64>,
     imports: Vec<Bytes>,
+    roster_readers: Vec<oneshot::Sender<()>>,
 }
 
 /// `output` is the connection's end of the session's output.
@@ -62,6 +65,7 @@ pub async fn answer(
         "session.interrupt" => return interrupt::interrupt(hub, id).await,
         "session.import" => imports::add(hub, id, body).await?,
         "session.environment" => return errand(hub, any_worker(hub)?, Errand::Environment).await,
+        "session.roster" => return roster::news(hub, id, body.try_get_u64_le().ok()).await,
         "session.dump" => return dump::dump(hub, body).await,
         _ => return Err(Error::new(Code::Unimplemented, format!("there is no call {name:?}"))),
     }

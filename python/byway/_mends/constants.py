@@ -1,0 +1,103 @@
+"""The arrays that a compiled function closes over, after a worker is lost.
+
+JAX uploads them at the first call and keeps them beside the executable, so the function would raise
+`DATA_LOSS` for good. Here it lets go of them whenever a worker goes or comes, and keeps its code.
+"""
+
+import functools
+import struct
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import jax
+from jax._src import pjit, stages
+from jax._src.interpreters import pxla
+from jaxlib import _jax
+
+from byway import _native, _session
+from byway._mends import backend
+
+# How often a worker has gone or come, and whether all are up.
+_ROSTER = struct.Struct("<Q?")
+
+_watches: "weakref.WeakKeyDictionary[Any, _Watch]" = weakref.WeakKeyDictionary()
+_uploaded: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+def install() -> None:
+    executable: Any = pxla.MeshExecutable
+    # An older JAX compiles them into the program.
+    if hasattr(executable, "shard_const_args"):
+        executable.shard_const_args = _watched(executable.shard_const_args)
+        executable.create_cpp_call = _renewed(executable.create_cpp_call)
+
+
+def _watched(stock: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    def shard_const_args(executable: Any, constants: Sequence[Any]) -> list[Any]:
+        watch = _watch_of(executable) if constants else None
+        sharded = stock(executable, constants)
+        if watch is not None:
+            copies = [new for new, old in zip(sharded, constants, strict=True) if new is not old]
+            _uploaded.update({id(copy): copy for copy in copies})
+            if not watch.is_whole:
+                # One that was meant for the missing worker must raise before JAX keeps it.
+                jax.block_until_ready(copies)
+        return sharded
+
+    return shard_const_args
+
+
+def _renewed(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """The result of `lower().compile()` keeps them itself, out of the reach of any cache."""
+
+    def create_cpp_call(executable: Any, params: Any) -> Any:
+        if not params.const_args or (watch := _watch_of(executable)) is None:
+            return stock(executable, params)
+
+        @functools.lru_cache(maxsize=1)
+        def call_after(_changes: int) -> Any:
+            if (call := stock(executable, params)) is not None:
+                return call
+            sharded = params._replace(const_args=executable.shard_const_args(params.const_args))
+            return lambda *args, **kwargs: stages.Compiled.call(sharded, *args, **kwargs)[0]
+
+        return lambda *args, **kwargs: call_after(watch.changes)(*args, **kwargs)
+
+    return create_cpp_call
+
+
+def _watch_of(executable: Any) -> "_Watch | None":
+    client = executable.xla_executable.client
+    if client not in _watches and backend.address_of(client) is not None:
+        _watches[client] = _Watch(backend.session_of(client))
+    return _watches.get(client)
+
+
+class _Watch:
+    """Follows the workers of one cluster until the session ends."""
+
+    def __init__(self, session: _session.Session) -> None:
+        self.changes, self.is_whole = 0, True
+        # If the cluster has gone, the upload says so.
+        with suppress(_native.ClusterError):
+            self.changes, self.is_whole = _ROSTER.unpack(session.call("roster"))
+            _session.start_thread("constants", lambda: self._follow(session))
+
+    def _follow(self, session: _session.Session) -> None:
+        with suppress(_native.ClusterError):
+            while True:
+                news = session.call("roster", _session.NUMBER.pack(self.changes))
+                changes, self.is_whole = _ROSTER.unpack(news)
+                self.changes = changes
+                _forget_calls()
+
+
+def _forget_calls() -> None:
+    # Deleting an array releases the GIL, which must not happen in the midst of a cache's clearing.
+    held = [reference() for reference in _uploaded.valuerefs()]
+    pjit._cpp_pjit_cache_fun_only.clear()
+    pjit._cpp_pjit_cache_explicit_attributes.clear()
+    _jax.PjitFunctionCache.clear_all()
+    del held
