@@ -29,10 +29,10 @@ class Cluster(NamedTuple):
 
 
 @contextmanager
-def cluster(workers: int, devices: int) -> Iterator[Cluster]:
+def cluster(workers: int, devices: int, env: Mapping[str, str] | None = None) -> Iterator[Cluster]:
     """Start a cluster that several programs can be `connected` to."""
     flags = ["--port=0", f"--workers={workers}", f"--devices-per-worker={devices}"]
-    with background([str(BYWAY), "up", *flags]) as process:
+    with background([str(BYWAY), "up", *flags], env) as process:
         yield Cluster(_address(process), process.pid)
 
 

@@ -1,7 +1,9 @@
 """Whether time and memory stay linear at ten times the usual size."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from statistics import median
 
 import byway
 
@@ -27,27 +29,42 @@ LEAST_GROWTH = usage.MIB
 def run(pairs: int) -> Iterator[Row]:
     for work, (title, usual) in WORKS.items():
         large = usual * FACTOR
-        with (
-            launch.cluster(workers=1, devices=1) as cluster,
-            launch.connected("sizes", cluster.address) as client,
-        ):
-            pids = cluster.pid, byway.status(cluster.address)["workers"][0]["pid"]
-            base, small, big = (peak_after(client, work, n, pids) for n in (1, usual, large))
+        with fresh_cluster() as (client, _):
             rounds = alternate(
                 partial(checked, client, work, large), partial(checked, client, work, usual), pairs
             )
         times = [(many.seconds / FACTOR, few.seconds) for many, few in rounds]
         name, peer = f"{large:,} {title}", f"{usual:,}"
         yield time_row(f"A tenth of the time of {name}", peer, times, at_most=ALLOWED_RATIO)
-        ours, theirs = (big - base) / FACTOR, max(small - base, LEAST_GROWTH)
+        growths = [growth(work, usual) for _ in range(pairs)]
+        ours, theirs = (median(side) / usage.MIB for side in zip(*growths, strict=True))
+        ratios = [many / few for many, few in growths]
         yield Row(
             work=f"A tenth of the memory of {name}",
-            ours=f"{ours / usage.MIB:.1f} MiB",
-            peer=f"{theirs / usage.MIB:.1f} MiB, {peer}",
-            ratio=f"{ours / theirs:.2f}",
+            ours=f"{ours:.1f} MiB",
+            peer=f"{theirs:.1f} MiB, {peer}",
+            ratio=f"{median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
             target=f"<= {ALLOWED_RATIO}",
-            met=ours / theirs <= ALLOWED_RATIO,
+            met=median(ratios) <= ALLOWED_RATIO,
         )
+
+
+@contextmanager
+def fresh_cluster() -> Iterator[tuple[Contestant, tuple[int, int]]]:
+    """Its client, and the pids of its controller and its worker. It has to compile everything."""
+    with (
+        launch.cluster(workers=1, devices=1, env={"BYWAY_CACHE_DIR": ""}) as cluster,
+        launch.connected("sizes", cluster.address) as client,
+    ):
+        yield client, (cluster.pid, byway.status(cluster.address)["workers"][0]["pid"])
+
+
+def growth(work: str, usual: int) -> tuple[float, float]:
+    """A tenth of what the large size adds to the peaks, and what the usual one adds."""
+    # A peak never falls, so each pair needs processes of its own.
+    with fresh_cluster() as (client, pids):
+        base, small, big = (peak_after(client, work, n, pids) for n in (1, usual, usual * FACTOR))
+    return (big - base) / FACTOR, max(small - base, LEAST_GROWTH)
 
 
 def peak_after(client: Contestant, work: str, size: int, pids: tuple[int, ...]) -> int:
