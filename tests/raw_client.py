@@ -124,12 +124,15 @@ class Session:
         )
 
     def lookup(self, handle, session=None):
+        return b"".join(self.chunks(handle, session))
+
+    def chunks(self, handle, session=None):
         session = self.id if session is None else session
         name = message(
             "xla.ifrt.proxy.GrpcHostBufferLookupRequest", session_id=session, handle=handle
         )
         chunks = method(self.channel, "HostBufferLookup")(name, timeout=SECONDS)
-        return b"".join(chunk.data for chunk in chunks)
+        return (chunk.data for chunk in chunks)
 
     def put(self, value, device=0):
         (handle,) = self.new()

@@ -8,11 +8,13 @@ import time
 
 import byway
 import cloudpickle
+import grpc
 import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
 import pytest
+import raw_client as raw
 from harness import background, code, eventually, is_gone
 from jax.experimental import colocated_python
 from jax.sharding import Mesh, NamedSharding
@@ -105,6 +107,56 @@ def test_a_fetch_that_was_announced_early_names_the_lost_worker(cluster):
     with pytest.raises(Lost, match=r"DATA_LOSS.*worker 1"):
         np.asarray(increment(x))
     await_replacement(cluster, 1, pid)
+
+
+@pytest.mark.parametrize("is_called_meanwhile", [False, True])
+def test_functions_that_close_over_arrays_work_again_after_a_loss(cluster, is_called_meanwhile):
+    table, traces = np.arange(3000, dtype=np.float32), []
+    on_a_survivor = jnp.asarray(table)
+
+    def closing_over(constant, callback=False):
+        def look_up(x):
+            traces.append(x)
+            if callback:
+                jax.debug.callback(lambda: None)
+            return x + constant
+
+        return jax.jit(look_up)
+
+    def ones():
+        return jax.device_put(np.ones_like(table), on(0, 1, 2))
+
+    functions = [closing_over(table), closing_over(on_a_survivor)]
+    functions += [closing_over(table, back).lower(ones()).compile() for back in (False, True)]
+
+    def check():
+        for function in functions * 2:
+            np.testing.assert_array_equal(function(ones()), table + 1)
+
+    check()
+    pid = send(cluster, 2, signal.SIGKILL)
+    eventually(lambda: cluster.status()["workers"][2]["state"] != "up")
+    if is_called_meanwhile:
+        for function in functions[:-1]:
+            with pytest.raises(Lost, match="DATA_LOSS"):
+                function(ones()).block_until_ready()
+    await_replacement(cluster, 2, pid)
+    check()
+    assert len(traces) == len(functions)
+
+
+def test_a_download_that_loses_its_worker_midway_says_so(cluster):
+    value = np.arange(16 << 20, dtype=np.float32)
+    with raw.Session(cluster.address) as session:
+        handle, (buffer,) = session.put(value, device=1), session.new()
+        session.call("copy_to_host_buffer", array_handle=handle, host_buffer_handle=buffer)
+        chunks = session.chunks(buffer)
+        received = [next(chunks)]
+        pid = send(cluster, 1, signal.SIGKILL)
+        await_replacement(cluster, 1, pid)
+        with pytest.raises(grpc.RpcError, match=r"worker 1 on .* was lost"):
+            received.extend(chunks)
+    assert value.tobytes().startswith(b"".join(received))
 
 
 def test_state_in_a_lost_worker_never_starts_afresh(cluster):

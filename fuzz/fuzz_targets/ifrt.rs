@@ -20,6 +20,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         3 => drop(compile("CustomCallProgram", bytes, Bytes::new())),
         4 => {
             let _ = Message::decode(&bytes[..]).map(|offer| byway_ifrt::negotiate(&offer));
+            let _ = byway_ifrt::StoreBody::default().take(bytes.clone(), &mut Vec::new());
             let _ = byway_ifrt::decode_strings(bytes);
         }
         _ => drop(Message::decode(bytes).map(parse)),

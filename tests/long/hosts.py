@@ -54,12 +54,12 @@ class Site:
     def workers(self, field, address=None):
         return [worker[field] for worker in self.status(address)["workers"]]
 
-    def form(self):
+    def form(self, *extra):
         """Workers of 1, 1 and 2 devices, which start before their controller."""
         for slot, (node, devices) in enumerate(zip(self.nodes, (1, 1, 2), strict=True)):
             flags = f"--join={self.head.ip}", f"--slot={slot}", f"--devices={devices}"
             self.start(node, "worker", *flags)
-        flags = "--listen=0.0.0.0", "--workers=3", HEARTBEAT
+        flags = "--listen=0.0.0.0", "--workers=3", HEARTBEAT, *extra
         ready = self.start(self.head, "controller", *flags).stdout.readline()
         assert ready == "ready grpc://0.0.0.0:29000\n"
 
@@ -80,10 +80,12 @@ def say(process):
     print(file=process.stdin, flush=True)
 
 
-def test_training_saves_profiles_and_recovers_from_a_cut(site, tmp_path):
+@pytest.mark.parametrize(("team_size", "leader"), [(1, None), (3, 0)])
+def test_training_saves_profiles_and_recovers_from_a_cut(site, tmp_path, team_size, leader):
     ours, theirs = tmp_path / "cluster", tmp_path / "native"
     expected = json.loads(native_run([TRAINING, theirs]).stdout)
-    site.form()
+    site.form(f"--team-size={team_size}")
+    eventually(lambda: site.workers("leader") == [None, leader, leader])
     assert site.workers("host") == ["node0", "node1", "node2"]
     assert [a.split(":")[0] for a in site.workers("address")] == [n.ip for n in site.nodes]
     client = site.script([TRAINING, ours, "wait"])

@@ -53,6 +53,17 @@ pub fn ignore<'a>(command: &'a mut Command, signals: &'static [Signal]) -> &'a m
     unsafe { command.pre_exec(ignore) }
 }
 
+/// An upload allocates and frees a few MiB at a time. By default glibc gives them back to the
+/// system as often, which then clears them anew.
+pub fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the calls only change two of the allocator's numbers, under its own lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 16 << 20);
+    }
+}
+
 /// Gloo takes a socket for each pair of devices, which soon passes the usual soft limit.
 pub fn raise_file_limit() {
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {

@@ -32,6 +32,7 @@ pub async fn up(args: UpArgs, python: PathBuf) -> Result<i32> {
     let placement = scheduler.placement(grace, credentials.as_ref())?;
     let credentials = placement.as_ref().map(|placed| placed.credentials.clone()).or(credentials);
     let options = Options { credentials, ..cluster.server_options(listen) };
+    crate::process::keep_freed_memory();
     let server = Server::start_with_teams(options, cluster.team_size).await?;
     code.apply(&server);
     server.echo_logs(attached);
@@ -70,6 +71,7 @@ pub async fn controller(args: ControllerArgs) -> Result<i32> {
     cluster.check()?;
     let signalled = grace.controller(false)?;
     let options = Options { credentials: access.load()?, ..cluster.server_options(listen) };
+    crate::process::keep_freed_memory();
     let server = Server::start_with_teams(options, cluster.team_size).await?;
     code.apply(&server);
     tokio::select! {

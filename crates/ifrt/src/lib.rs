@@ -11,6 +11,7 @@ mod program;
 mod request;
 mod responder;
 mod response;
+mod store;
 mod version;
 mod wire;
 
@@ -21,6 +22,7 @@ pub use program::{ColocatedProgram, ProgramSource};
 pub use request::{Execute, Handle, HostPart, Regroup, Request, Upload, parse};
 pub use responder::{FIRST_SERVER_HANDLE, Responder, Ticket};
 pub use response::{ExecutableInfo, Response};
+pub use store::StoreBody;
 pub use version::negotiate;
 
 /// The generated types and service.

@@ -115,10 +115,8 @@ pub struct Loan {
     pub part: u32,
     /// The size of the whole part.
     pub total: u64,
-    /// Where the stretch starts.
-    pub address: usize,
-    /// Its size.
-    pub len: usize,
+    /// The address and size of each piece of the stretch.
+    pub pieces: Vec<(usize, usize)>,
 }
 
 /// From a worker to the controller.

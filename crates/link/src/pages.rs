@@ -16,7 +16,7 @@ pub const HUGE_PAGE: usize = 2 << 20;
 const GRAIN: usize = 64 << 10;
 
 const STOCK_BYTES: usize = 512 << 20;
-const STOCK_AGE: Duration = Duration::from_secs(2);
+const STOCK_AGE: Duration = Duration::from_secs(10);
 
 static STOCK: Mutex<Stock> = Mutex::new(Stock::new());
 

@@ -18,6 +18,8 @@ static MACHINE: LazyLock<Option<String>> = LazyLock::new(|| {
     Some(format!("{boot} {:?} {:?}", namespace("pid")?, namespace("net")?))
 });
 
+static LASTING: AtomicU64 = AtomicU64::new(0);
+
 /// A random number in a process's memory, by which a reader knows that it reads the right one.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Seal {
@@ -40,11 +42,15 @@ impl Seal {
         Some(Self { machine, pid, address, value })
     }
 
-    /// One that holds for as long as this process runs.
+    /// One that holds until this process ends or [breaks it](Self::break_lasting).
     pub fn lasting() -> Option<Self> {
-        static PLACE: AtomicU64 = AtomicU64::new(0);
-        static SEAL: LazyLock<Option<Seal>> = LazyLock::new(|| Seal::set(&PLACE));
+        static SEAL: LazyLock<Option<Seal>> = LazyLock::new(|| Seal::set(&LASTING));
         SEAL.clone()
+    }
+
+    /// Withdraws all that was lent under the lasting seal, for good.
+    pub fn break_lasting() {
+        LASTING.store(0, SeqCst);
     }
 
     /// Whether this process can read it, and finds it unchanged.

@@ -2,21 +2,27 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use byway_ifrt::proto::grpc_ifrt_service_server::{GrpcIfrtService, GrpcIfrtServiceServer};
 use byway_ifrt::proto::{self, Empty, HostBufferChunk, HostBufferName};
-use byway_ifrt::{Handle, negotiate};
+use byway_ifrt::{Handle, StoreBody, negotiate};
 use byway_link::{Code, Error, SessionId};
 use futures_util::stream::BoxStream;
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use http_body_util::BodyExt;
+use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
+use tonic::body::Body;
 use tonic::{Request, Response, Status, Streaming};
+use tower::ServiceExt;
 
 use crate::accepted::Accepted;
 use crate::hub::Hub;
 use crate::{downloads, session, uploads};
 
+const STORE_METHOD: &str = "/HostBufferStore";
 const STORE_METADATA: &str = "ifrt-proxy-grpc-host-buffer-store-metadata-bin";
 
 /// The largest request, and so about the largest program. Protobuf itself stops at 2 GiB.
@@ -32,7 +38,14 @@ const CONNECTION_WINDOW: u32 = i32::MAX as u32;
 
 const MOST_CLIENTS: usize = 1024;
 
+/// The most HTTP/2 frames of an upload that are passed on as one. The window bounds their bytes.
+const FRAMES_AT_ONCE: usize = 16;
+
 struct Service(Arc<Hub>);
+
+/// The body of an upload, on its way past tonic's decoder.
+#[derive(Clone)]
+struct SetAside(Arc<Mutex<Body>>);
 
 /// Serves connections that have been admitted.
 pub async fn serve(hub: Arc<Hub>, connections: mpsc::UnboundedReceiver<Accepted>) {
@@ -42,11 +55,35 @@ pub async fn serve(hub: Arc<Hub>, connections: mpsc::UnboundedReceiver<Accepted>
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_frame_size(STREAM_WINDOW / 2)
         .serve_with_incoming(
-            service,
+            service.map_request(set_upload_aside),
             UnboundedReceiverStream::new(connections).map(Ok::<_, Status>),
         );
     if let Err(error) = served.await {
         tracing::error!("the gRPC service has stopped: {error}");
+    }
+}
+
+fn set_upload_aside(mut request: hyper::Request<Body>) -> hyper::Request<Body> {
+    if request.uri().path().ends_with(STORE_METHOD) {
+        let body = std::mem::take(request.body_mut());
+        request.extensions_mut().insert(SetAside(Arc::new(Mutex::new(body))));
+    }
+    request
+}
+
+impl SetAside {
+    /// Each item is what has come of the host buffer, still in the memory that it was read to.
+    fn into_chunks(self) -> impl Stream<Item = Result<Vec<Bytes>, Error>> {
+        let (body, mut reader) = (std::mem::take(&mut *self.0.lock()), StoreBody::default());
+        let broken =
+            |status: Status| Error::invalid(format!("the upload broke off: {}", status.message()));
+        body.into_data_stream().ready_chunks(FRAMES_AT_ONCE).map(move |frames| {
+            let mut chunk = Vec::new();
+            frames
+                .into_iter()
+                .try_for_each(|frame| reader.take(frame.map_err(broken)?, &mut chunk))?;
+            Ok(chunk)
+        })
     }
 }
 
@@ -110,9 +147,8 @@ impl GrpcIfrtService for Service {
             })?;
         let size =
             u64::try_from(buffer_size).map_err(|_| Status::invalid_argument("a negative size"))?;
-        let broken =
-            |status: Status| Error::invalid(format!("the upload broke off: {}", status.message()));
-        let chunks = request.into_inner().map_ok(|chunk| chunk.data).map_err(broken);
+        let body = request.extensions().get::<SetAside>().expect("it is an upload's");
+        let chunks = body.clone().into_chunks();
         let stored =
             uploads::store(self.0.clone(), self.session(session_id)?, Handle(handle), size, chunks);
         // A task of its own sees a client that hangs up as an error, and is not just dropped.

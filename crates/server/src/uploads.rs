@@ -144,19 +144,19 @@ impl Route {
     }
 }
 
-/// Takes one host buffer of `size` bytes.
+/// Takes one host buffer of `size` bytes. Each chunk may lie in several places.
 pub async fn store(
     hub: Arc<Hub>,
     session: SessionId,
     handle: Handle,
     size: u64,
-    mut chunks: impl Stream<Item = Result<Bytes>> + Unpin,
+    mut chunks: impl Stream<Item = Result<Vec<Bytes>>> + Unpin,
 ) -> Result<()> {
     let mut small = None;
     if size <= INLINE_BYTES as u64 {
         let mut pieces = Vec::new();
-        let read = relay(size, &mut chunks, |piece| {
-            pieces.push(piece);
+        let read = relay(size, &mut chunks, |chunk| {
+            pieces.extend(chunk);
             std::future::ready(())
         })
         .await;
@@ -204,16 +204,18 @@ pub async fn store(
 /// Hands on each chunk, and fails unless they add up to `size`.
 async fn relay<F: Future<Output = ()>>(
     size: u64,
-    chunks: &mut (impl Stream<Item = Result<Bytes>> + Unpin),
-    mut take: impl FnMut(Bytes) -> F,
+    chunks: &mut (impl Stream<Item = Result<Vec<Bytes>>> + Unpin),
+    mut take: impl FnMut(Vec<Bytes>) -> F,
 ) -> Result<()> {
     let mut seen = 0;
     while let Some(chunk) = chunks.try_next().await? {
-        seen += chunk.len() as u64;
+        seen += bytes_in(&chunk);
         if seen > size {
             break;
         }
-        take(chunk).await;
+        if !chunk.is_empty() {
+            take(chunk).await;
+        }
     }
     match seen == size {
         true => Ok(()),
@@ -221,13 +223,20 @@ async fn relay<F: Future<Output = ()>>(
     }
 }
 
+fn bytes_in(chunk: &[Bytes]) -> u64 {
+    chunk.iter().map(|piece| piece.len() as u64).sum()
+}
+
 /// Waits until each worker has the chunk on its way, or is lost.
-async fn forward(hub: &Hub, route: &Route, total: u64, chunk: Bytes) {
-    hub.lock().relayed_bytes += chunk.len() as u64;
+async fn forward(hub: &Hub, route: &Route, total: u64, chunk: Vec<Bytes>) {
+    hub.lock().relayed_bytes += bytes_in(&chunk);
     let pass = async |&worker: &WorkerId| {
         // For a single chunk, the wait for the reply would cost more.
         if total <= CHUNK_BYTES as u64 || !lend(hub, worker, route, total, &chunk).await {
-            let send = |outbox: &Outbox| outbox.send_bulk(&route.chunk(total), chunk.clone());
+            let send = |outbox: &Outbox| {
+                let header = route.chunk(total);
+                join_all(chunk.iter().map(|piece| outbox.send_bulk(&header, piece.clone())))
+            };
             let sent = hub.lock().roster.outbox(worker).map(send);
             OptionFuture::from(sent).await;
         }
@@ -237,7 +246,7 @@ async fn forward(hub: &Hub, route: &Route, total: u64, chunk: Bytes) {
 
 /// Has a worker of this machine copy a chunk from where it is, which saves a copy and most of the
 /// kernel's work. Returns false if it cannot.
-async fn lend(hub: &Hub, worker: WorkerId, route: &Route, total: u64, chunk: &[u8]) -> bool {
+async fn lend(hub: &Hub, worker: WorkerId, route: &Route, total: u64, chunk: &[Bytes]) -> bool {
     static ADMITTED: Once = Once::new();
     ADMITTED.call_once(|| byway_link::admit_readers(std::process::id()));
     let neighbour = {
@@ -247,8 +256,8 @@ async fn lend(hub: &Hub, worker: WorkerId, route: &Route, total: u64, chunk: &[u
     let Some((incarnation, seal)) = neighbour.and_then(|it| Some((it, Seal::lasting()?))) else {
         return false;
     };
-    let (address, len) = (chunk.as_ptr().expose_provenance(), chunk.len());
-    let loan = Loan { seal, op: route.op, part: route.part, total, address, len };
+    let pieces = chunk.iter().map(|piece| (piece.as_ptr().expose_provenance(), piece.len()));
+    let loan = Loan { seal, op: route.op, part: route.part, total, pieces: pieces.collect() };
     let is_taken = hub.query(worker, Query::Borrow(Box::new(loan))).await.is_ok();
     if !is_taken && let Some(occupant) = hub.lock().roster.occupant(worker, incarnation) {
         occupant.is_neighbour = false;

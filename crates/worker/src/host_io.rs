@@ -51,10 +51,13 @@ impl Intake {
     }
 
     /// Takes a chunk from the controller's memory.
-    pub fn borrow(&mut self, chunk: Chunk, from: &Seal, address: usize) -> Result<()> {
-        let Some(place) = self.place(&chunk) else { return Ok(()) };
+    pub fn borrow(&mut self, chunk: Chunk, from: &Seal, pieces: &[(usize, usize)]) -> Result<()> {
+        let Some(mut place) = self.place(&chunk) else { return Ok(()) };
+        let is_copied = pieces.iter().all(|&(address, len)| {
+            place.split_off_mut(..len).is_some_and(|place| from.copy(address, place))
+        });
         let unreadable = || Error::invalid("the controller's memory cannot be read");
-        from.copy(address, place).then(|| self.advance(&chunk)).ok_or_else(unreadable)
+        is_copied.then(|| self.advance(&chunk)).ok_or_else(unreadable)
     }
 
     /// Where a chunk belongs. If there is no such place the upload fails.

@@ -31,7 +31,9 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use byway_link::{Address, Command, Credentials, Error, Gate, Inbox, Report, Result, WorkerId};
+use byway_link::{
+    Address, Command, Credentials, Error, Gate, Inbox, Report, Result, Seal, WorkerId,
+};
 use tokio::time::sleep;
 
 use crate::host_io::Chunk;
@@ -115,6 +117,8 @@ pub async fn run(options: Options, platform: Arc<dyn Platform>, features: Featur
             Err(error) = read_commands(inbox, &uplink, &node) => error,
             error = start => error,
         };
+        // The controller may still be reading a download, whose memory is about to be freed.
+        Seal::break_lasting();
         match failure.into_inner() {
             Some(failure) => Err(failure),
             None => Ok(End::Orphaned(worker, error.context("lost the controller"))),

@@ -76,9 +76,10 @@ impl Tasks {
     }
 
     /// Like [`feed`](Self::feed), for a chunk in the controller's memory.
-    pub fn borrow(&self, Loan { seal, op, part, total, address, len }: Loan) -> Result<()> {
+    pub fn borrow(&self, Loan { seal, op, part, total, pieces }: Loan) -> Result<()> {
+        let len = pieces.iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.1));
         match self.running.lock().get_mut(&op).map(|running| &mut running.intake) {
-            Some(Some(intake)) => intake.borrow(Chunk { part, total, len }, &seal, address),
+            Some(Some(intake)) => intake.borrow(Chunk { part, total, len }, &seal, &pieces),
             Some(None) => Err(Error::new(Code::Unavailable, "another part is being read")),
             None => Ok(()),
         }

@@ -3,6 +3,7 @@
 mod hlo_sharding;
 mod options;
 mod requests;
+mod store;
 
 use byway_ifrt::proto::ifrt_request::Request as Wire;
 use byway_ifrt::{Request, proto};
