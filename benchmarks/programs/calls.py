@@ -1,5 +1,7 @@
 """Small calls on the default device. A round ends only once a result has reached the host."""
 
+import time
+
 import jax
 import numpy as np
 
@@ -36,10 +38,18 @@ def wide_chain(count: int) -> tuple[float, list[list[float]]]:
     return watch.seconds, [x.tolist() for x in arrays]
 
 
+def rest(seconds: int) -> tuple[float, int]:
+    """Gives the processor time that the process takes while its script sleeps."""
+    filled(0)
+    before = time.process_time()
+    time.sleep(seconds)
+    return time.process_time() - before, seconds
+
+
 def filled(value: int) -> jax.Array:
     x: jax.Array = jax.device_put(np.full(4, value, np.float32))
     return x.block_until_ready()
 
 
 if __name__ == "__main__":
-    serve(chain=chain, round_trip=round_trip, wide_chain=wide_chain)
+    serve(chain=chain, round_trip=round_trip, wide_chain=wide_chain, rest=rest)

@@ -17,6 +17,7 @@ from jax.extend import backend
 from jaxlib import utils
 
 from byway import _mends, _native
+from byway._mends import flusher
 from byway._proxy import bypassing_proxy
 from byway._session import Session, interruptibly
 
@@ -25,6 +26,9 @@ _ERROR, _FATAL = 2, 3
 
 # The controller behind each byway backend.
 _addresses: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+
+# The targets that `switch_to` has pointed JAX at.
+_switched_to: set[str] = set()
 
 
 def address_of(client: Any) -> str | None:
@@ -101,6 +105,7 @@ def switch_to(address: str) -> Callable[[], None]:
     os.environ.update(variables)
     # The client warns that loopback is not encrypted, and logs a stack trace at a clean exit.
     _log_from(_ERROR)
+    _switched_to.add(f"grpc://{address}")
     try:
         configure("proxy,cpu", f"grpc://{address}")
         register()
@@ -137,8 +142,11 @@ class _Factory:
         if is_from_byway_run():
             # If the cluster of `byway run` has died, the client would retry for minutes.
             _native.Connection(target).close()
+        make = self._make
+        if is_from_byway_run() or target in _switched_to:
+            make = functools.partial(flusher.with_slack, make)
         # It waits for the workers to join, and does not look for Ctrl-C meanwhile.
-        client = interruptibly(self._make)
+        client = interruptibly(make)
         if hasattr(client.devices()[0], "byway_worker"):
             _addresses[client] = target
             for mend in _install():
