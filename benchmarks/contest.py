@@ -38,7 +38,7 @@ class Contestant:
 
     def __init__(self, name: str, process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
         assert process.stdin and process.stdout
-        self.name = name
+        self.name, self.pid = name, process.pid
         self._requests, self._replies, self._log = process.stdin, process.stdout, log
 
     def run(self, work: str, count: int) -> Round:
@@ -65,8 +65,20 @@ class Contestant:
         return BenchmarkError("\n  ".join([f"{self.name} {what}", *output]))
 
 
+class Restless(Contestant):
+    """A program that is busy even when idle, and so is stopped while its rival runs."""
+
+    def run(self, work: str, count: int) -> Round:
+        os.kill(self.pid, signal.SIGCONT)
+        result = super().run(work, count)
+        os.kill(self.pid, signal.SIGSTOP)
+        return result
+
+
 @contextmanager
-def start(name: str, command: Sequence[str], env: Mapping[str, str]) -> Iterator[Contestant]:
+def start(
+    name: str, command: Sequence[str], env: Mapping[str, str], kind: type[Contestant] = Contestant
+) -> Iterator[Contestant]:
     """Start a program, wait until it is ready, and afterwards stop it and all that it started."""
     with (
         tempfile.TemporaryFile("a+b") as log,
@@ -82,7 +94,7 @@ def start(name: str, command: Sequence[str], env: Mapping[str, str]) -> Iterator
         ) as process,
     ):
         try:
-            contestant = Contestant(name, process, log)
+            contestant = kind(name, process, log)
             contestant.receive("starting")
             yield contestant
         finally:
@@ -139,6 +151,7 @@ def per_operation(rounds: Sequence[tuple[Round, Round]], count: int) -> list[Pai
 def _stop(process: subprocess.Popen[bytes]) -> None:
     assert process.stdin
     try:
+        process.send_signal(signal.SIGCONT)
         process.stdin.close()
         with suppress(subprocess.TimeoutExpired):
             process.wait(EXIT_TIMEOUT)

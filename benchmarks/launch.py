@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import isolation
-from benchmarks.contest import ROOT, BenchmarkError, Contestant, start
+from benchmarks.contest import ROOT, BenchmarkError, Contestant, Restless, start
 
 BYWAY = Path(sys.executable).with_name("byway")
 ON_CPU = {"JAX_PLATFORMS": "cpu"}
@@ -51,7 +51,7 @@ def do_nothing(program: str) -> Iterator[Contestant]:
             "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS": "true",
             "no_grpc_proxy": "127.0.0.1",
         }
-        with start("do-nothing server", _python(program), env) as contestant:
+        with start("do-nothing server", _python(program), env, Restless) as contestant:
             yield contestant
 
 
