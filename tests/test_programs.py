@@ -122,7 +122,8 @@ def test_donating_one_replica_leaves_the_others(mesh):
 
 def test_dropped_arrays_and_shards_are_freed(cluster, mesh):
     gc.collect()
-    jnp.zeros(()).block_until_ready()
+    # Takes earlier deletions along to both workers, and is kept so that none is under way.
+    _kept = put(mesh, np.zeros(4, np.float32), ("w", "d")).block_until_ready()
     before = bytes_in_use(cluster.status())
     x = jax.jit(lambda x: x + 1)(put(mesh, np.zeros(1 << 20, np.float32), ("w", "d")))
     x.block_until_ready()
