@@ -1,5 +1,6 @@
 //! Writes a worker's share of a save into files that no reader knows of yet.
 
+use std::collections::VecDeque;
 use std::io::{self, BufWriter, Write};
 use std::sync::{Arc, OnceLock};
 
@@ -86,6 +87,7 @@ impl Writer {
         });
         self.folder.io.share(THREADS, jobs.collect(), |jobs| {
             let mut open: Option<FileWriter> = None;
+            let mut ended = VecDeque::new();
             for (shard, (key, start), bytes) in jobs {
                 let bytes = bytes.get_or_init(|| read(shard)).clone()?;
                 let cast = Cast::new(shard.dtypes.0, shard.dtypes.1)?;
@@ -98,10 +100,12 @@ impl Writer {
                 file.end_value(key);
                 match self.layout == Layout::Ocdbt && file.mark < PACK_BYTES {
                     true => open = Some(file),
-                    false => file.finish()?,
+                    false => ended.push_back(file.end()?),
                 }
+                let excess = ended.len().saturating_sub(self.folder.tuning.unfinished);
+                ended.drain(..excess).try_for_each(FileWriter::finish)?;
             }
-            open.map_or(Ok(()), FileWriter::finish)
+            open.into_iter().chain(ended).try_for_each(FileWriter::finish)
         })
     }
 
@@ -161,6 +165,13 @@ impl FileWriter {
     pub fn end_value(&mut self, key: &str) {
         let end = self.file.get_ref().len + self.file.buffer().len() as u64;
         self.values.push((key.into(), end - std::mem::replace(&mut self.mark, end)));
+    }
+
+    /// Sends off the last bytes without waiting for them.
+    fn end(mut self) -> Result<Self> {
+        let ended = self.file.flush().and_then(|()| self.file.get_mut().end());
+        ended.map_err(|error| self.failure(error))?;
+        Ok(self)
     }
 
     /// Makes the file durable and adds it to the receipt.

@@ -41,7 +41,7 @@ pub fn open(path: &str, create: bool) -> Result<(Box<dyn Backend>, Tuning)> {
         _ => failure(error).context(format_args!("cannot open the folder {path}")),
     })?;
     let readers = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16);
-    Ok((Box::new(Local(folder)), Tuning { block: 512 << 10, gap: 2048, readers }))
+    Ok((Box::new(Local(folder)), Tuning { block: 512 << 10, gap: 2048, readers, unfinished: 0 }))
 }
 
 fn create_durably(path: &Path) -> io::Result<()> {

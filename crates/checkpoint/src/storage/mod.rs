@@ -38,6 +38,8 @@ pub struct Tuning {
     pub gap: usize,
     /// The number of threads that read.
     pub readers: usize,
+    /// How many files a thread may have ended before it has to finish the first.
+    pub unfinished: usize,
 }
 
 trait Backend: Send + Sync {
@@ -53,10 +55,18 @@ trait Backend: Send + Sync {
 
 trait Blob: Send + Sync {
     fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()>;
+    /// A faster way to read the same file forwards up to `end`, if there is one.
+    fn read_ahead(&self, _end: u64) -> Option<Arc<dyn Blob>> {
+        None
+    }
 }
 
 trait Sink: Send {
     fn append(&mut self, bytes: &[u8]) -> io::Result<()>;
+    /// Nothing more will be appended.
+    fn end(&mut self) -> io::Result<()> {
+        Ok(())
+    }
     /// Returns once the bytes are durable.
     fn finish(&mut self) -> io::Result<()>;
 }
@@ -83,7 +93,7 @@ impl Folder {
     pub fn open(location: &str, create: bool, io: Arc<Io>) -> Result<Self> {
         let (backend, tuning) = match location.split_once("://") {
             Some(("file", path)) => local::open(path, create)?,
-            Some((scheme @ ("s3" | "gs"), path)) => remote::open(scheme, path)?,
+            Some((scheme @ ("s3" | "gs"), path)) => remote::open(scheme, path, io.clone())?,
             Some((scheme, _)) if !scheme.contains('/') => {
                 return Err(Error::invalid(format!("byway has no storage for {scheme}://")));
             }
@@ -205,9 +215,12 @@ impl Span {
     }
 }
 
-/// Reading shortens the span.
+/// Reading shortens the span. A store is read ahead, so the pieces may be of any size.
 impl Read for Span {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if let Some(blob) = self.blob.read_ahead(self.offset + self.len) {
+            self.blob = blob;
+        }
         let count = self.len.min(into.len() as u64);
         self.read_at(0, &mut into[..count as usize]).map_err(io::Error::other)?;
         (self.offset, self.len) = (self.offset + count, self.len - count);
@@ -223,6 +236,11 @@ impl Blob for Bytes {
 }
 
 impl NewFile {
+    /// Lets a store take its last bytes while the caller writes other files.
+    pub fn end(&mut self) -> io::Result<()> {
+        self.sink.end()
+    }
+
     /// Returns once its bytes are durable.
     pub fn finish(&mut self) -> io::Result<()> {
         self.sink.finish()

@@ -1,71 +1,112 @@
-//! A prefix in S3 or Google Cloud Storage. Credentials and endpoints come from the environment.
+//! A prefix in S3 or Google Cloud Storage.
+//!
+//! One connection to a store is far slower than a worker's link, so large reads and writes are cut
+//! into requests that run side by side. [`Limits`] bounds them, and so their memory.
+
+mod aws;
+mod copy;
+mod download;
+mod google;
+mod http;
+mod store;
+mod upload;
 
 use std::io::{self, ErrorKind};
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use byway_link::{Error, Result};
-use object_store::aws::AmazonS3Builder;
-use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::ObjectStoreExt;
 use object_store::path::Path;
-use object_store::{MultipartUpload, ObjectStore, ObjectStoreExt};
 use tokio::runtime::{Builder, Runtime};
-use tokio::task::JoinHandle;
+use tokio::sync::Semaphore;
 
+use self::store::Store;
+use self::upload::Upload;
 use super::{Backend, Blob, Sink, Tuning, failure};
+use crate::Io;
 
-/// The size of an upload's parts. Each upload holds two, and may have 10,000.
-const PART_BYTES: usize = 8 << 20;
+/// Sets [`Limits::requests`].
+const REQUESTS: &str = "BYWAY_STORAGE_REQUESTS";
+
+/// How soon a wait for the store notices that its operation was stopped.
+const STOP_POLL: Duration = Duration::from_millis(100);
 
 /// Encrypting and signing would hold up heartbeats on the worker's own network thread.
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
     #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds far faster")]
     let _ = rustls::crypto::ring::default_provider().install_default();
+    let threads = std::thread::available_parallelism().map_or(4, usize::from).clamp(2, 16);
     let mut builder = Builder::new_multi_thread();
-    builder.worker_threads(4).thread_name("byway-storage").enable_all();
+    builder.worker_threads(threads).thread_name("byway-storage").enable_all();
     builder.build().expect("the system can start threads")
 });
 
+static LIMITS: LazyLock<Result<Limits>> = LazyLock::new(|| {
+    let text = std::env::var(REQUESTS).unwrap_or_default();
+    let requests = if text.trim().is_empty() { Ok(64) } else { text.trim().parse() };
+    let Ok(requests @ 1..=1024) = requests else {
+        return Err(Error::invalid(format!("{REQUESTS} must be from 1 to 1024, not {text:?}")));
+    };
+    Ok(Limits { requests, uploads: Semaphore::new(requests), downloads: Semaphore::new(requests) })
+});
+
+/// What all the operations of this process may have in flight together.
+struct Limits {
+    requests: usize,
+    /// A permit for each [`upload::PART_BYTES`] that the store has yet to take, and for each part
+    /// that it is copying.
+    uploads: Semaphore,
+    /// A permit for each read. Only reading ahead does without when there is none.
+    downloads: Semaphore,
+}
+
 struct Bucket {
-    store: Arc<dyn ObjectStore>,
+    store: Arc<Store>,
     prefix: String,
+    limits: &'static Limits,
+    io: Arc<Io>,
 }
 
+/// A key in a bucket, as one operation uses it.
+#[derive(Clone)]
 struct Object {
-    store: Arc<dyn ObjectStore>,
+    store: Arc<Store>,
     path: Path,
+    limits: &'static Limits,
+    io: Arc<Io>,
 }
 
-/// An object that fits in one part is sent in one request.
-struct Upload {
-    object: Object,
-    part: Vec<u8>,
-    parts: Option<Box<dyn MultipartUpload>>,
-    sending: Option<JoinHandle<object_store::Result<()>>>,
-}
-
-pub fn open(scheme: &str, path: &str) -> Result<(Box<dyn Backend>, Tuning)> {
+pub fn open(scheme: &str, path: &str, io: Arc<Io>) -> Result<(Box<dyn Backend>, Tuning)> {
     let (bucket, prefix) = path.split_once('/').unwrap_or((path, ""));
-    if bucket.is_empty() {
+    if bucket.is_empty() || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._:".contains(c))
+    {
         return Err(Error::invalid(format!("{scheme}://{path} names no bucket")));
     }
-    let _runtime = RUNTIME.enter();
-    let store: object_store::Result<Arc<dyn ObjectStore>> = match scheme {
-        "s3" => {
-            AmazonS3Builder::from_env().with_bucket_name(bucket).build().map(|s| Arc::new(s) as _)
-        }
-        _ => {
-            let builder = GoogleCloudStorageBuilder::from_env().with_bucket_name(bucket);
-            builder.build().map(|store| Arc::new(store) as _)
-        }
-    };
-    let store = store.map_err(|error| failure(describe(error)))?;
+    let limits = LIMITS.as_ref().map_err(Error::clone)?;
+    let store = wait(&io, Store::shared(scheme, bucket))
+        .map_err(|error| failure(error).context(format_args!("cannot open {scheme}://{path}")))?;
     let prefix = prefix.split('/').filter(|part| !part.is_empty()).map(|part| format!("{part}/"));
-    let tuning = Tuning { block: 4 << 20, gap: 1 << 20, readers: 12 };
-    Ok((Box::new(Bucket { store, prefix: prefix.collect() }), tuning))
+    let tuning = Tuning {
+        block: download::BLOCK_BYTES,
+        gap: 1 << 20,
+        readers: limits.requests,
+        unfinished: limits.requests,
+    };
+    Ok((Box::new(Bucket { store, prefix: prefix.collect(), limits, io }), tuning))
 }
 
-fn wait<T>(request: impl Future<Output = object_store::Result<T>>) -> io::Result<T> {
-    RUNTIME.block_on(request).map_err(describe)
+/// Blocks until the request ends, or drops it once the operation is stopped.
+fn wait<T>(io: &Io, request: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    RUNTIME.block_on(async {
+        let mut request = std::pin::pin!(request);
+        loop {
+            match tokio::time::timeout(STOP_POLL, &mut request).await {
+                Ok(result) => return result,
+                Err(_) => io.check().map_err(io::Error::other)?,
+            }
+        }
+    })
 }
 
 fn describe(error: object_store::Error) -> io::Error {
@@ -75,105 +116,69 @@ fn describe(error: object_store::Error) -> io::Error {
         PermissionDenied { .. } | Unauthenticated { .. } => ErrorKind::PermissionDenied,
         _ => ErrorKind::Other,
     };
+    io::Error::new(kind, with_causes(&error))
+}
+
+/// The vendors' libraries leave the reason for an error to its sources.
+fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |error| error.source()) {
+        let cause = cause.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
     // pathwaysutils takes these words for a lost slice.
     let words = ["INTERNAL", "NOT_FOUND", "DEADLINE_EXCEEDED", "DATA_LOSS"];
-    let lower = |text: String, word: &&str| text.replace(word, &word.to_lowercase());
-    io::Error::new(kind, words.iter().fold(error.to_string(), lower))
+    words.iter().fold(text, |text, word| text.replace(word, &word.to_lowercase()))
+}
+
+/// What a provider of credentials fails with.
+fn no_credentials(
+    source: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+) -> object_store::Error {
+    object_store::Error::Generic { store: "credentials", source: source.into() }
 }
 
 impl Bucket {
     fn object(&self, key: &str) -> io::Result<Object> {
         let path = Path::parse(format!("{}{key}", self.prefix)).map_err(io::Error::other)?;
-        Ok(Object { store: self.store.clone(), path })
+        Ok(Object { store: self.store.clone(), path, limits: self.limits, io: self.io.clone() })
+    }
+}
+
+impl Object {
+    fn size(&self) -> io::Result<u64> {
+        let head = async { self.store.reads.head(&self.path).await.map_err(describe) };
+        Ok(wait(&self.io, head)?.size)
     }
 }
 
 impl Backend for Bucket {
     fn open(&self, key: &str) -> io::Result<(Arc<dyn Blob>, u64)> {
         let object = self.object(key)?;
-        let len = wait(self.store.head(&object.path))?.size;
+        let len = object.size()?;
         Ok((Arc::new(object), len))
     }
 
     fn create(&self, key: &str) -> io::Result<Box<dyn Sink>> {
-        let object = self.object(key)?;
-        Ok(Box::new(Upload { object, part: Vec::new(), parts: None, sending: None }))
+        Ok(Box::new(Upload::new(self.object(key)?)))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        wait(self.store.rename(&self.object(from)?.path, &self.object(to)?.path))
+        copy::copy(&self.object(from)?, &self.object(to)?)?;
+        // The file is in place, and a failure now would tell the caller that it is not.
+        let _ = self.remove(from);
+        Ok(())
     }
 
+    /// Also works once the operation is stopped, which is when files are removed.
     fn remove(&self, key: &str) -> io::Result<()> {
-        wait(self.store.delete(&self.object(key)?.path))
+        RUNTIME.block_on(self.store.reads.delete(&self.object(key)?.path)).map_err(describe)
     }
 
     /// An object is durable once the store has taken it.
     fn sync(&self, _folder: &str) -> io::Result<()> {
         Ok(())
-    }
-}
-
-impl Blob for Object {
-    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        if into.is_empty() {
-            return Ok(());
-        }
-        let bytes = wait(self.store.get_range(&self.path, offset..offset + into.len() as u64))?;
-        io::Read::read_exact(&mut &bytes[..], into)
-    }
-}
-
-impl Upload {
-    /// Starts sending the part, once the one before it has arrived.
-    fn send(&mut self) -> io::Result<()> {
-        self.settle()?;
-        let parts = match &mut self.parts {
-            Some(parts) => parts,
-            none => none.insert(wait(self.object.store.put_multipart(&self.object.path))?),
-        };
-        self.sending = Some(RUNTIME.spawn(parts.put_part(std::mem::take(&mut self.part).into())));
-        Ok(())
-    }
-
-    fn settle(&mut self) -> io::Result<()> {
-        self.sending.take().map_or(Ok(()), |sending| RUNTIME.block_on(sending)?.map_err(describe))
-    }
-}
-
-impl Sink for Upload {
-    fn append(&mut self, mut bytes: &[u8]) -> io::Result<()> {
-        while !bytes.is_empty() {
-            if self.part.len() == PART_BYTES {
-                self.send()?;
-                self.part.reserve_exact(PART_BYTES);
-            }
-            let (now, later) = bytes.split_at(bytes.len().min(PART_BYTES - self.part.len()));
-            self.part.extend_from_slice(now);
-            bytes = later;
-        }
-        Ok(())
-    }
-
-    fn finish(&mut self) -> io::Result<()> {
-        if self.parts.is_none() {
-            let whole = std::mem::take(&mut self.part);
-            return wait(self.object.store.put(&self.object.path, whole.into())).map(drop);
-        }
-        self.send()?;
-        self.settle()?;
-        wait(self.parts.as_mut().expect("parts have been sent").complete())?;
-        self.parts = None;
-        Ok(())
-    }
-}
-
-/// A store keeps, and bills for, the parts of an upload that is neither completed nor aborted.
-impl Drop for Upload {
-    fn drop(&mut self) {
-        self.sending.iter().for_each(JoinHandle::abort);
-        if let Some(mut parts) = self.parts.take() {
-            RUNTIME.spawn(async move { parts.abort().await });
-        }
     }
 }
