@@ -17,15 +17,11 @@ has-gpu:
 test-gpu: has-gpu build .venv/cuda$(CUDA)/.installed
 	PYTHONPATH="$(CURDIR)/.venv/cuda$(CUDA)" $(BIN)/python -m pytest tests/long/gpu.py $(ARGS)
 
-.venv/jaxlib-0.11.2/.installed: | .venv/.tools
-	$(INSTALL_BESIDE) --no-deps jax==0.11.2 jaxlib==0.11.2
-	touch $@
-
 .venv/cuda-client/.installed: .venv/.tools
 	$(INSTALL_BESIDE) --no-deps "jax-cuda13-plugin==$(JAXLIB)" "jax-cuda13-pjrt==$(JAXLIB)" \
 		'nvidia-cudnn-cu13>=9.12,<10'
 	touch $@
 
 # Needs no GPU, and downloads 700 MB.
-test-platforms: build .venv/jaxlib-0.11.2/.installed .venv/cuda-client/.installed
+test-platforms: build .venv/jax-0.11.2/.installed .venv/cuda-client/.installed
 	$(BIN)/python -m pytest tests/long/platforms.py $(ARGS)

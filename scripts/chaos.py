@@ -171,7 +171,7 @@ def main() -> int:
         for number in range(rounds):
             start = train_round(start, number)
     problems = report_times(saboteur.faults)
-    is_equal = all(map(np.array_equal, weights, start)) and np.isfinite(weights).all()
+    is_equal = all(map(np.array_equal, weights, start)) and np.isfinite(np.stack(weights)).all()
     steps = rounds * STEPS_PER_ROUND
     print(f"after {steps} steps the weights equal an undisturbed run's: {is_equal}")
     problems += ["the weights differ"] * (not is_equal)

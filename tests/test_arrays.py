@@ -2,6 +2,7 @@
 
 import itertools
 
+import byway
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -144,7 +145,7 @@ def test_resharding_256_mib_skips_the_controller(relayed):
 
 
 def test_arrays_cross_to_the_local_cpu_and_back(mesh):
-    local = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    local = jax.sharding.SingleDeviceSharding(byway.local_cpu())
     for place in (jax.sharding.SingleDeviceSharding(jax.devices()[2]), NamedSharding(mesh, P("w"))):
         here = jax.device_put(jax.device_put(MATRIX, place), local)
         assert here.sharding == local
@@ -170,7 +171,7 @@ def test_pathwaysutils_splits_and_concatenates_by_mesh_axis(mesh):
 
 
 def test_the_buffer_protocol_and_dlpack_export_a_copy():
-    for device in (jax.devices()[3], jax.devices("cpu")[0]):
+    for device in (jax.devices()[3], byway.local_cpu()):
         x = jax.device_put(MATRIX, device)
         assert memoryview(x).tobytes() == MATRIX.tobytes()
         np.testing.assert_array_equal(np.from_dlpack(x), MATRIX)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import byway
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -328,7 +329,7 @@ def test_calibrations_never_mix_and_leave_nothing_behind(cluster, mesh):
 def test_the_clients_own_devices_are_counted_too(mesh):
     with Calibration() as run:
         watch(put(X, mesh, P("w")))
-        watch(jax.device_put(X * 2, jax.devices("cpu")[0]))
+        watch(jax.device_put(X * 2, byway.local_cpu()))
     assert_counted(run.statistics()["x"], [X, X * 2])
 
 

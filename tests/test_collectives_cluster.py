@@ -101,7 +101,7 @@ def test_more_packs_than_a_session_may_have_unfinished(ones):
 
 
 def test_arrays_outside_the_cluster_are_refused(ones):
-    local = jax.device_put(np.asarray(ones[0]), jax.local_devices(backend="cpu")[0])
+    local = jax.device_put(np.asarray(ones[0]), byway.local_cpu())
     with pytest.raises(ValueError, match="group 0 and group 1 are not on the same cluster"):
         all_reduce([ones[0], local], "sum")
 

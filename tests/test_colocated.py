@@ -1,5 +1,6 @@
 """`jax.experimental.colocated_python` on the workers."""
 
+import logging
 import os
 import sys
 
@@ -7,6 +8,7 @@ import cloudpickle
 import jax
 import numpy as np
 import pytest
+from byway._patches import output
 from jax.experimental import colocated_python
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -64,3 +66,21 @@ def test_a_result_that_is_not_what_was_declared_is_an_error(x):
     cast = colocated_python.colocated_python(lambda x: x.astype(np.float32))
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"float32\[4\], not int32\[4\]"):
         cast.specialize(out_specs_fn=lambda x: x)(x).block_until_ready()
+
+
+def test_the_scripts_logging_holds_in_a_function(x, capsys, monkeypatch):
+    @colocated_python.colocated_python
+    def report(x):
+        for name in ("loader", "other"):
+            logging.getLogger(name).info("reading")
+        return x
+
+    handler = logging.NullHandler()
+    handler.setFormatter(logging.Formatter("<%(name)s %(message)s>"))
+    monkeypatch.setattr(logging.root, "handlers", [handler, logging.Handler()])
+    for level, count in ((logging.INFO, 2), (logging.NOTSET, 0)):
+        logging.getLogger("loader").setLevel(level)
+        report(x).block_until_ready()
+        output.drain()
+        said = capsys.readouterr().err
+        assert said.count("<loader reading>") == count and "other" not in said

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 
 import pytest
@@ -12,17 +13,17 @@ SCRIPT = """
     import pathlib, signal, sys, time
     import jax, jax.numpy as jnp, numpy as np
     from jax.experimental.colocated_python import colocated_python
+    from byway._patches import interrupts
     step = jax.jit(lambda x: x + 1)
     kept = step(jnp.zeros(3)).block_until_ready()
     step(kept).block_until_ready()
 
     def run_ahead(path, steps=10**9):
-        global y
+        global y, taken
         y = kept
-        for number in range(steps):
+        for taken in range(1, steps + 1):
             y = step(y)
-            if number % 100 == 0:
-                pathlib.Path(path).write_text(str(number))
+            pathlib.Path(path).write_text(str(taken))
 
     def remotely(function):
         return colocated_python(function).specialize(out_specs_fn=lambda x: x)(kept)
@@ -66,6 +67,13 @@ class Script:
         self.process.send_signal(signal.SIGINT)
         return self.finish()
 
+    def interrupt_again(self, wait):
+        """The line on stderr shows that the first Ctrl-C has marked the queue."""
+        said = next(line for line in self.process.stderr if line.startswith("byway:"))
+        assert "Press Ctrl-C again to drop" in said
+        self.begin(wait)
+        return self.interrupt()
+
     def queued(self):
         return self.up.status()["clients"][0]["queued"]
 
@@ -74,11 +82,15 @@ class Script:
 
 
 @pytest.fixture(scope="module")
-def script():
-    with (
-        byway_up(workers=1, devices=1, flags=["--heartbeat-timeout=600"]) as up,
-        background(up.command(code(SCRIPT))) as process,
-    ):
+def up():
+    with byway_up(workers=1, devices=1, flags=["--heartbeat-timeout=600"]) as up:
+        yield up
+
+
+@pytest.fixture
+def script(up):
+    eventually(lambda: not up.status()["clients"])
+    with background(up.command(code(SCRIPT)), stderr=subprocess.PIPE) as process:
         script = Script(up, process)
         assert script.run("kept") == "[1. 1. 1.]"
         yield script
@@ -105,8 +117,7 @@ def test_a_second_ctrl_c_gives_up_that_step_too(frozen):
     frozen.begin("(y := step(kept)).block_until_ready()")
     eventually(frozen.queued)
     assert frozen.interrupt() == "KeyboardInterrupt"
-    frozen.begin("y.block_until_ready()")
-    assert frozen.interrupt() == "KeyboardInterrupt"
+    assert frozen.interrupt_again("y.block_until_ready()") == "KeyboardInterrupt"
     assert frozen.run("y.block_until_ready()") == "JaxRuntimeError CANCELLED"
 
 
@@ -126,44 +137,90 @@ def test_the_wait_for_effects_ends_and_later_ones_work(script):
     script.run("(say := jax.jit(lambda x: jax.debug.callback(lambda: None) or x))(kept)")
     script.run("jax.effects_barrier()")
     script.tell_worker(signal.SIGSTOP)
-    script.begin("[say(kept) for _ in range(400)] and jax.effects_barrier()")
-    eventually(lambda: script.queued() >= 400)
+    script.begin("[say(kept) for _ in range(20)] and jax.effects_barrier()")
+    eventually(lambda: script.queued() >= 20)
     assert script.interrupt() == "KeyboardInterrupt"
+    assert script.interrupt_again("jax.effects_barrier()") == "KeyboardInterrupt"
     script.tell_worker(signal.SIGCONT)
     assert script.run("say(kept), jax.effects_barrier()").endswith("None)")
 
 
-def test_a_loop_that_is_held_back_ends_and_its_steps_are_dropped(frozen, tmp_path):
-    progress = tmp_path / "progress"
-
+def hold_back(script, progress):
     def is_held_back():
         before = progress.read_text()
-        time.sleep(0.3)
+        time.sleep(0.5)
         return progress.read_text() == before
 
-    frozen.begin(f"run_ahead('{progress}')")
-    eventually(lambda: frozen.queued() >= 1024 and is_held_back(), seconds=120)
+    script.begin(f"run_ahead('{progress}')")
+    eventually(lambda: script.queued() >= 32 and is_held_back(), seconds=120)
+    return script.queued()
+
+
+def test_a_loop_that_is_held_back_ends_and_keeps_all_its_steps(frozen, tmp_path):
+    ahead = hold_back(frozen, tmp_path / "progress")
     assert frozen.interrupt() == "KeyboardInterrupt"
+    assert ahead <= 1100
+    frozen.tell_worker(signal.SIGCONT)
+    # As natively, a call that is interrupted does not return.
+    assert frozen.run("int(y[0]) - 1 - taken") in ("0", "-1")
+
+
+def test_a_second_ctrl_c_drops_that_loops_steps(frozen, tmp_path):
+    hold_back(frozen, tmp_path / "progress")
+    assert frozen.interrupt() == "KeyboardInterrupt"
+    assert frozen.interrupt_again("y.block_until_ready()") == "KeyboardInterrupt"
     assert frozen.run("y.block_until_ready()") == "JaxRuntimeError CANCELLED"
     assert frozen.queued() <= 300
 
 
-def test_colocated_code_is_interrupted_and_holds_up_no_later_call(script, tmp_path):
+def test_ctrl_c_after_the_queue_has_drained_is_a_first_one_again(frozen):
+    for _ in range(2):
+        frozen.tell_worker(signal.SIGSTOP)
+        frozen.begin("(y := step(kept)).block_until_ready()")
+        eventually(frozen.queued)
+        assert frozen.interrupt() == "KeyboardInterrupt"
+        frozen.tell_worker(signal.SIGCONT)
+        assert frozen.run("y") == "[2. 2. 2.]"
+        eventually(lambda: frozen.run("interrupts.is_pending()") == "False")
+
+
+def test_only_a_second_ctrl_c_interrupts_colocated_code(script, tmp_path):
     script.begin(f"spin('{tmp_path}/spinning')")
     eventually((tmp_path / "spinning").exists)
     assert script.interrupt() == "KeyboardInterrupt"
+    touched = (tmp_path / "spinning").stat().st_mtime
+    eventually(lambda: (tmp_path / "spinning").stat().st_mtime > touched + 0.5)
+    assert script.interrupt_again("time.sleep(600)") == "KeyboardInterrupt"
     eventually(lambda: not (tmp_path / "spinning").exists())
+
+
+def test_dropped_colocated_code_holds_up_no_later_call(script):
     script.begin("remotely(lambda x: time.sleep(600) or x).block_until_ready()")
     eventually(script.queued)
     assert script.interrupt() == "KeyboardInterrupt"
+    assert script.interrupt_again("time.sleep(600)") == "KeyboardInterrupt"
     assert script.run("remotely(lambda x: x * 3)") == "[3. 3. 3.]"
+
+
+def test_ctrl_c_keeps_a_save_and_the_steps_before_it(frozen, tmp_path):
+    frozen.tell_worker(signal.SIGCONT)
+    frozen.run("(saver := __import__('orbax.checkpoint').checkpoint.StandardCheckpointer())")
+    frozen.tell_worker(signal.SIGSTOP)
+    frozen.run(f"run_ahead('{tmp_path}/progress', 20) or saver.save('{tmp_path}/c', {{'y': y}})")
+    frozen.begin("time.sleep(600)")
+    assert frozen.interrupt() == "KeyboardInterrupt"
+    frozen.tell_worker(signal.SIGCONT)
+    restored = f"saver.wait_until_finished() or saver.restore('{tmp_path}/c', {{'y': y}})['y']"
+    assert frozen.run(restored) == "[21. 21. 21.]"
 
 
 def test_a_script_with_a_handler_of_its_own_keeps_its_work(frozen, tmp_path):
     frozen.run("(old := signal.signal(signal.SIGINT, lambda *_: sys.exit(7)))")
-    frozen.begin(f"run_ahead('{tmp_path}/progress', 500) or np.asarray(y)")
-    eventually(lambda: frozen.queued() >= 500)
+    frozen.begin(f"run_ahead('{tmp_path}/progress', 30) or np.asarray(y)")
+    eventually(lambda: frozen.queued() >= 30)
+    assert frozen.interrupt() == "SystemExit 7"
+    frozen.begin("np.asarray(y)")
     assert frozen.interrupt() == "SystemExit 7"
     frozen.tell_worker(signal.SIGCONT)
-    assert frozen.run("y") == "[501. 501. 501.]"
+    assert frozen.run("y") == "[31. 31. 31.]"
     frozen.run("signal.signal(signal.SIGINT, old)")

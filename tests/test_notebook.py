@@ -59,12 +59,11 @@ def test_a_kernel_starts_is_interrupted_starts_again_and_restarts(notebook):
 
     address = notebook.address()
     request = notebook.begin("interrupt")
-    eventually(lambda: byway.status(address)["clients"][0]["queued"] > 500)
+    eventually(lambda: byway.status(address)["clients"][0]["queued"] > 20)
     notebook.manager.interrupt_kernel()
     assert notebook.finish(request) == "KeyboardInterrupt"
-    assert byway.status(address)["clients"][0]["queued"] < 300
-    assert notebook.run("go-on") == "262144.0 (512, 512)\n"
-    assert notebook.run("y.block_until_ready()") == "JaxRuntimeError"
+    assert notebook.run("go-on").endswith("262144.0 (512, 512)\n")
+    assert notebook.run("print(y.block_until_ready().shape)").endswith("(512, 512)\n")
 
     first = pids(byway.status(address))
     assert notebook.run("start-again") == "3 6\n"

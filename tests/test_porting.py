@@ -24,7 +24,7 @@ from harness import (
 )
 from jax.experimental.colocated_python import colocated_python
 
-WORKER_ENV = {"NCCL_DEBUG": "WARN", "XLA_FLAGS": "--xla_backend_optimization_level=1"}
+WORKER_ENV = {"GLOO_LOG_LEVEL": "WARN", "XLA_FLAGS": "--xla_backend_optimization_level=1"}
 
 
 @pytest.fixture(scope="module")
@@ -51,14 +51,14 @@ def test_a_multi_controller_script_gives_the_same_losses(cluster):
     assert "1280 examples" in native and "1280 examples" in done.stdout
     (notice,) = done.stderr.splitlines()
     assert "jax.distributed.initialize() does nothing" in notice
+    assert "process_count() is now 1" in notice and "global batch" in notice
 
 
 @pytest.mark.parametrize(
     ("name", "value", "named"),
     [
-        ("XLA_PYTHON_CLIENT_MEM_FRACTION", ".5", "XLA_PYTHON_CLIENT_MEM_FRACTION=.5"),
-        ("NCCL_DEBUG", "INFO", "NCCL_DEBUG=INFO"),
-        ("XLA_FLAGS", "--xla_gpu_cuda_data_dir=/cuda", "--xla_gpu_cuda_data_dir"),
+        ("GLOO_LOG_LEVEL", "INFO", "GLOO_LOG_LEVEL=INFO"),
+        ("XLA_FLAGS", "--xla_cpu_collective_timeout_seconds=9", "--xla_cpu_collective_timeout"),
         ("XLA_FLAGS", "--xla_force_host_platform_device_count=8", "--xla_force_host_platform"),
         ("XLA_FLAGS", "--xla_no_such_flag=1", "--xla_no_such_flag"),
     ],
@@ -70,6 +70,15 @@ def test_a_variable_that_comes_too_late_is_named_once(cluster, monkeypatch, name
     assert len(caught) == 1
 
 
+def test_variables_of_other_platforms_give_no_warning(cluster, monkeypatch):
+    for name in ("LIBTPU_INIT_ARGS", "NCCL_DEBUG", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        monkeypatch.setenv(name, "1")
+    flags = "--xla_gpu_cuda_data_dir=/cuda --xla_force_host_platform_device_count=4"
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    with warnings.catch_warnings(action="error"):
+        assert jax.jit(lambda: 2.5)() == 2.5
+
+
 def test_late_flags_take_effect_and_dumps_appear_here(cluster, monkeypatch, tmp_path):
     def dump(folder, flags=""):
         monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path / folder} {flags}")
@@ -79,7 +88,7 @@ def test_late_flags_take_effect_and_dumps_appear_here(cluster, monkeypatch, tmp_
         assert ("fused_computation" in text.read_text()) == is_fused
         return is_fused, {path.suffix for path in text.parent.iterdir()}
 
-    monkeypatch.setenv("NCCL_DEBUG", "WARN")
+    monkeypatch.setenv("GLOO_LOG_LEVEL", "WARN")
     with warnings.catch_warnings(action="error"):
         is_fused, kinds = dump("first")
         assert is_fused and ".pb" not in kinds
@@ -113,10 +122,18 @@ CHILDREN = """
         with multiprocessing.get_context(method).Pool(1) as pool:
             return pool.apply(devices)
 
+    def in_loader():
+        import absl.flags, grain
+        absl.flags.FLAGS.mark_as_parsed()
+        dataset = grain.MapDataset.range(1).map(devices).to_iter_dataset()
+        return list(dataset.mp_prefetch(grain.MultiprocessingOptions(num_workers=1)))
+
     if __name__ == "__main__":
-        print(in_child("spawn"))
+        print(in_child("spawn"), in_loader())
+        early = multiprocessing.get_context("spawn").Pool(1)
         x = jnp.arange(1 << 18) + 1
-        print(devices(), in_child("fork"))
+        print(devices(), in_child("fork"), early.apply(devices))
+        early.terminate()
         if os.fork() == 0:
             try:
                 np.asarray(x)
@@ -139,7 +156,7 @@ def test_children_get_the_local_cpu_and_neither_disturb_the_session_nor_keep_it(
         *lines, last = (launcher.stdout.readline() for _ in range(5))
         script, child = map(int, last.split())
         try:
-            assert lines == ["(1, 6)\n", "(4, 6) (1, 6)\n", "0 262144\n", "1\n"]
+            assert lines == ["(4, 6) [(1, 6)]\n", "(4, 6) (1, 6) (1, 6)\n", "0 262144\n", "1\n"]
             assert bytes_in_use(cluster.status()) >= 1 << 20
             os.kill(script, signal.SIGKILL)
             eventually(lambda: len(cluster.status()["clients"]) == len(before["clients"]))

@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 
-from harness import BYWAY, Up, background, byway_command, byway_up, code, is_gone, pids
+from harness import BYWAY, Up, background, byway_command, byway_run, byway_up, code, is_gone, pids
 
 TRAINING = """
     import itertools, json, os, sys, time
@@ -87,3 +87,37 @@ def test_the_grace_period_ends_a_cluster_and_a_script_that_stay():
         assert run.stdout.readline() == "asking\n"
         run.terminate()
         assert run.wait() == 128 + signal.SIGTERM
+
+
+def test_each_notice_is_true_at_one_step_and_old_checkpoints_stay(tmp_path):
+    script = """
+        from jax.experimental.multihost_utils import reached_preemption_sync_point as reached
+        import os, signal, sys, time
+        import jax, orbax.checkpoint as ocp
+        options = ocp.CheckpointManagerOptions(save_interval_steps=10, max_to_keep=4)
+        with ocp.CheckpointManager(sys.argv[1], options=options) as manager:
+            for step in range(1, 30):
+                manager.save(step, args=ocp.args.StandardSave({"step": jax.numpy.int32(step)}))
+                if reached(step):
+                    print(step, manager.reached_preemption(step))
+                if step in (21, 25):
+                    time.sleep(0.6)
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    assert not reached(step)
+    """
+    assert byway_run([*code(script), tmp_path], 1, 1).stdout == "22 True\n26 True\n"
+    assert sorted(os.listdir(tmp_path)) == ["10", "20", "22", "26"]
+
+
+def test_signals_to_all_processes_are_one_notice():
+    script = """
+        import os, signal, time
+        import byway, jax
+        from jax.experimental.multihost_utils import reached_preemption_sync_point as reached
+        jax.devices(), reached(0)
+        for pid in (byway.status()["controller"]["pid"], os.getpid()):
+            os.kill(pid, signal.SIGTERM)
+        print([step for step in range(1, 30) if time.sleep(0.1) or reached(step)])
+    """
+    assert byway_run(code(script), 1, 1).stdout == "[1]\n"

@@ -67,9 +67,11 @@ def test_jax_and_unmodified_pathwaysutils_write_every_file_to_a_bucket(credentia
             jax.profiler.start_trace("gs://typo/traces")
         with pathwaysutils.profiling.trace("gs://bucket/pathways", max_num_hosts=2):
             work()
+        with jax.profiler.trace("gs://bucket/default"):
+            work()
     """
     harness.byway_run(harness.code(script), devices=1, env=credentials)
-    for name in ("plain jax", "pathways"):
+    for name in ("plain jax", "pathways", "default"):
         run = profiles.only_run(tmp_path / "bucket" / name)
         assert profiles.cluster_processes(run) == ["byway_controller", *profiles.WORKERS]
         assert all(profiles.operations(run, worker) for worker in profiles.WORKERS)

@@ -134,3 +134,20 @@ def test_a_loss_fails_the_stop_after_the_other_files_are_written(cluster, tmp_pa
     run = profiles.only_run(tmp_path)
     assert profiles.cluster_processes(run) == ["byway_controller", WORKERS[1]]
     harness.eventually(lambda: cluster.status()["workers"][0]["state"] == "up")
+
+
+def test_jax_profiler_covers_every_worker_after_initialize(cluster, tmp_path):
+    script = """
+        import sys, jax, pathwaysutils
+        pathwaysutils.initialize()
+        jax.profiler.start_trace(sys.argv[1], max_num_hosts=1)
+        jax.profiler.stop_trace()
+        with jax.profiler.trace(sys.argv[2]):
+            jax.numpy.ones(4).block_until_ready()
+    """
+    folders = [tmp_path / "started", tmp_path / "scoped"]
+    command = [sys.executable, *harness.code(script), *folders]
+    harness.run([harness.BYWAY, "run", "--connect", cluster.address, "--", *command])
+    for folder in folders:
+        processes = profiles.cluster_processes(profiles.only_run(folder))
+        assert processes == ["byway_controller", *WORKERS]

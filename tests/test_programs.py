@@ -3,6 +3,7 @@
 import gc
 import threading
 
+import byway
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -55,7 +56,7 @@ def test_lapack_and_random_numbers_agree_with_the_local_cpu():
         noise = jax.random.normal(jax.random.key(7), (5, 5))
         return jnp.linalg.cholesky(noise @ noise.T + jnp.eye(5))
 
-    with jax.default_device(jax.devices("cpu")[0]):
+    with jax.default_device(byway.local_cpu()):
         expected = np.asarray(jax.jit(compute)())
     with jax.default_device(jax.devices()[3]):
         np.testing.assert_array_equal(jax.jit(compute)(), expected)
@@ -202,3 +203,10 @@ def test_memory_stats_follow_the_arrays_on_a_device():
     x = jax.device_put(np.zeros(1 << 20, np.uint8), device).block_until_ready()
     stats = device.memory_stats()
     assert before + x.nbytes // 2 < stats["bytes_in_use"] < stats["bytes_limit"]
+
+
+def test_kernels_that_a_later_import_of_jax_registers_are_on_the_workers(cluster):
+    from jax.experimental import sparse
+
+    matrix = sparse.BCSR.fromdense(2 * jnp.eye(3))
+    np.testing.assert_array_equal(matrix @ jnp.arange(3.0), [0, 2, 4])

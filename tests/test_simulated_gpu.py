@@ -5,6 +5,7 @@
 
 import os
 import signal
+import sys
 
 import byway
 import jax
@@ -44,6 +45,31 @@ def test_the_client_sees_the_workers_gpus(rows):
     assert (device.compute_capability, device.core_count) == ("9.0", 132)
     assert device.client.platform_version == "simulated cuda 13000"
     assert device.memory_stats()["bytes_limit"] == 64 << 20
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("XLA_PYTHON_CLIENT_MEM_FRACTION", ".5"),
+        ("NCCL_DEBUG", "INFO"),
+        ("XLA_FLAGS", "--xla_gpu_cuda_data_dir=/cuda"),
+    ],
+)
+def test_a_variable_for_gpus_that_comes_too_late_is_named_once(rows, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.warns(RuntimeWarning, match=f"{value}.*--worker-env") as caught:
+        assert [jax.jit(lambda n=n: n * 1.5)() for n in (1, 2)] == [1.5, 3]
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(("asked", "count"), [("cuda", 4), ("gpu,cpu", 4), ("", 4), ("cpu", 1)])
+def test_a_script_that_names_another_platform_is_told_that_it_leaves(rows, asked, count):
+    script = f"import jax; jax.config.update('jax_platforms', '{asked}'); print(jax.device_count())"
+    address = jax.config.read("jax_backend_target")
+    done = run([BYWAY, "run", "--connect", address, "--", sys.executable, "-c", script])
+    assert int(done.stdout) == count
+    assert ("does not use the cluster" in done.stderr) == (count == 1)
+    assert jax.devices("cpu") == [byway.local_cpu()]
 
 
 def test_loaders_on_the_workers_feed_the_gpus(rows):

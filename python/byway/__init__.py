@@ -6,10 +6,14 @@ A script that runs under `byway run` needs nothing from this package. In a noteb
 
 import os
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from byway._cluster import Cluster, connect, start, status
 from byway._native import VERSION as __version__
 from byway._native import ClusterError
+
+if TYPE_CHECKING:
+    import jax
 
 __all__ = [
     "Cluster",
@@ -17,6 +21,7 @@ __all__ = [
     "__version__",
     "connect",
     "import_on_workers",
+    "local_cpu",
     "start",
     "status",
 ]
@@ -34,3 +39,13 @@ def import_on_workers(*modules: str | os.PathLike[str] | ModuleType) -> None:
     from byway import _modules
 
     _modules.import_on_workers(*modules)
+
+
+def local_cpu() -> "jax.Device":
+    """The CPU device of this process itself, on which callbacks compute.
+
+    On a cluster of CPUs, `jax.devices("cpu")` names the cluster's devices.
+    """
+    from byway._patches import platforms
+
+    return platforms.local_cpu()

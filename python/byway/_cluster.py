@@ -31,7 +31,7 @@ class Cluster:
         tunnel: str | None = None,
     ) -> None:
         global _current
-        from byway._mends import backend
+        from byway._patches import backend
 
         self.address = address
         self._target = tunnel or address
@@ -62,7 +62,7 @@ class Cluster:
                 self._stop()
 
     def _stop(self) -> None:
-        from byway._mends import backend
+        from byway._patches import backend
 
         if self._process is not None and os.getpid() == self._owner:
             backend.silence_client()

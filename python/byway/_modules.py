@@ -24,7 +24,7 @@ import jax
 
 from byway import _native, _session
 from byway._envelope import Envelope, Manifest, Module, current_settings
-from byway._mends import backend, output
+from byway._patches import backend, output
 from byway._session import NUMBER, Session
 
 # The largest file that goes along with a module which names it, unless it is a library.
@@ -103,7 +103,7 @@ class Server:
             request = Envelope(current_settings(), self.manifest(), name.encode())
             self._session.call("import", request.seal())
         except _native.ClusterError:
-            # The user may mend these files and try again.
+            # The user may correct these files and try again.
             self._served = {k: v for k, v in self._served.copy().items() if k in served}
             raise
 

@@ -1,4 +1,4 @@
-"""JAX's `jax_plugins` entry point, through which a script gets the mends without an import."""
+"""JAX's `jax_plugins` entry point, through which a script gets the patches without an import."""
 
 import os
 
@@ -9,8 +9,10 @@ first_xla_flags = ""
 def initialize() -> None:
     """Called by JAX before it makes its first backend."""
     global first_xla_flags
-    from byway._mends import backend, children
+    import jax
+
+    from byway._patches import _installer
 
     first_xla_flags = os.environ.get("XLA_FLAGS", "")
-    children.keep_off_cluster()
-    backend.register()
+    if "proxy" in (jax.config.jax_platforms or ""):
+        _installer.install()

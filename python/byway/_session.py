@@ -5,12 +5,15 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from byway import _native
 
 NUMBER = struct.Struct("<Q")
+
+# How long a call such as `finish` may wait, in milliseconds.
+BRIEFLY, FOR_EVER = NUMBER.pack(1000), NUMBER.pack(2**63)
 
 
 class Session:
@@ -19,6 +22,7 @@ class Session:
     def __init__(self, address: str, client: Any) -> None:
         self.address = address
         self.secret = NUMBER.pack(client.byway_session % 2**64)
+        self._idle: list[_native.Connection] = []
 
     def connect(self) -> "closing[_native.Connection]":
         return closing(_native.Connection(self.address))
@@ -29,8 +33,19 @@ class Session:
         Raises:
             ClusterError: It failed, or the session or the cluster has ended.
         """
-        with self.connect() as connection:
-            return connection.call(f"session.{name}", self.secret + body)
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = _native.Connection(self.address)
+        reply = connection.call(f"session.{name}", self.secret + body)
+        self._idle.append(connection)
+        return reply
+
+
+def say(message: str) -> None:
+    """Writes one line to the script's stderr, which may be closed."""
+    with suppress(OSError, ValueError):
+        print(f"byway: {message}", file=sys.stderr, flush=True)
 
 
 def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:

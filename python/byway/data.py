@@ -4,6 +4,7 @@ import atexit
 import base64
 import copy
 import gc
+import itertools
 import pickle
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -13,12 +14,15 @@ import jax
 import numpy as np
 from jax.experimental import colocated_python
 from jax.sharding import NamedSharding
+from jaxlib import xla_client
 
+from byway import _native
 from byway._worker.loader import Layout, Reader, Report, reports_spec
 
 __all__ = ["LoaderError", "WorkerIterator"]
 
 _iterators: "weakref.WeakSet[WorkerIterator]" = weakref.WeakSet()
+_streams = itertools.count(_native.FIRST_PREFETCH_STREAM)
 
 
 class LoaderError(RuntimeError):
@@ -167,7 +171,7 @@ class _Run:
     """The loaders from one position on. They end when this is dropped."""
 
     def __init__(self, make_loader: Any, layout: Layout, *args: Any) -> None:
-        self._layout = layout
+        self._layout, self._stream = layout, next(_streams)
         on_workers: Any = colocated_python.colocated_python_class(Reader)
         self._reader = on_workers(make_loader, layout, *args)
         self._advance = self._reader.advance.specialize(out_specs_fn=lambda _: reports_spec(layout))
@@ -199,7 +203,10 @@ class _Run:
     def _request(self) -> None:
         # An upload stays behind the script's earlier programs. So a script that runs ahead cannot
         # fill the workers with batches.
-        self._reports = self._advance(jax.device_put(np.int32(0), self._everywhere))
+        tick = jax.device_put(np.int32(0), self._everywhere)
+        # Neither the script's end nor its other colocated calls wait for this one.
+        with xla_client.execution_stream_id(self._stream):
+            self._reports = self._advance(tick)
 
 
 @atexit.register

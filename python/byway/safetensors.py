@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from byway import _native
 from byway._checkpoints import persistence
 from byway._checkpoints.persistence import Entry
-from byway._mends import backend
+from byway._patches import backend
 
 __all__ = ["describe", "load", "save"]
 

@@ -11,7 +11,7 @@ from plugins import CPU_PLUGIN, simulated_gpus
 
 pytestmark = pytest.mark.timeout(900)
 
-OLD_JAXLIB, CUDA_CLIENT = ROOT / ".venv/jaxlib-0.11.2", ROOT / ".venv/cuda-client"
+OLD_JAXLIB, CUDA_CLIENT = ROOT / ".venv/jax-0.11.2", ROOT / ".venv/cuda-client"
 OLD_WORKERS = f"--worker-env=PYTHONPATH={OLD_JAXLIB}"
 DEMO = [ROOT / "examples/train_lm.py", "--steps=40", "--losses"]
 
@@ -23,7 +23,7 @@ def test_the_demo_has_the_native_losses_with_workers_on_the_old_jaxlib(client, t
         import byway, jax
         jax.devices()
         for worker in byway.status()["workers"]:
-            assert "jaxlib-0.11.2" in pathlib.Path(f"/proc/{worker['pid']}/maps").read_text()
+            assert "jax-0.11.2" in pathlib.Path(f"/proc/{worker['pid']}/maps").read_text()
         runpy.run_path(sys.argv.pop(1), run_name="__main__")
     """
     byway_run([*code(script), *DEMO, tmp_path / "byway"], flags=[OLD_WORKERS], env=client)

@@ -1,4 +1,5 @@
-//! Ctrl-C: a session gives up its queued work and goes on.
+//! Ctrl-C. The first only sets a mark. A second, while work from before the mark is unfinished,
+//! drops the session's queue.
 
 use byway_link::{Error, OpId, SessionId};
 
@@ -6,17 +7,28 @@ use crate::Controller;
 use crate::ops::{Kind, Op};
 
 impl Controller {
-    /// Fails the session's ops that the workers have not been sent. Those that they have keep their
-    /// results, so that a loop which waits for each step does not lose its state.
-    ///
-    /// Returns a mark. Launches from before the mark `earlier` fail too, if they are still under way.
-    pub fn interrupt(&mut self, session: SessionId, earlier: OpId, error: &Error) -> OpId {
-        let is_stale = |id: OpId, op: &Op| id <= earlier && matches!(op.kind, Kind::Launch { .. });
-        let own = self.ops.live.iter().filter(|(_, op)| op.session == session);
-        let mut unwanted: Vec<OpId> =
-            own.filter(|(id, op)| !op.is_sent() || is_stale(**id, op)).map(|(id, _)| *id).collect();
-        unwanted.sort_unstable();
-        unwanted.into_iter().for_each(|id| self.fail(id, error.clone()));
+    /// No op that has been submitted so far has a higher id than this.
+    pub fn mark(&self) -> OpId {
         OpId(self.last_id)
     }
+
+    /// How many of the session's launches from before `mark` have no outcome yet.
+    pub fn launches_before(&self, session: SessionId, mark: OpId) -> usize {
+        let own = self.ops.live.iter().filter(|(_, op)| op.session == session);
+        own.filter(|(id, op)| op.error.is_none() && is_launch_before(mark, **id, op)).count()
+    }
+
+    /// Fails the session's ops that the workers have not been sent, and its launches from before
+    /// `mark` even if they are under way.
+    pub fn interrupt(&mut self, session: SessionId, mark: OpId, error: &Error) {
+        let own = self.ops.live.iter().filter(|(_, op)| op.session == session);
+        let unwanted = own.filter(|(id, op)| !op.is_sent() || is_launch_before(mark, **id, op));
+        let mut unwanted: Vec<OpId> = unwanted.map(|(id, _)| *id).collect();
+        unwanted.sort_unstable();
+        unwanted.into_iter().for_each(|id| self.fail(id, error.clone()));
+    }
+}
+
+fn is_launch_before(mark: OpId, id: OpId, op: &Op) -> bool {
+    id <= mark && matches!(op.kind, Kind::Launch { .. })
 }

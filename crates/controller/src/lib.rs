@@ -20,6 +20,7 @@ mod interrupt;
 mod ops;
 mod placement;
 mod progress;
+mod run_ahead;
 mod schedule;
 mod submit;
 mod transfer;
@@ -34,6 +35,7 @@ pub use failure::Explain;
 pub use ops::{Activity, WaitId};
 pub use placement::WorkerSet;
 pub use progress::FrontLaunch;
+pub use run_ahead::{Grant, MIN_LAUNCHES_AHEAD};
 pub use submit::{Bodies, FeatureTask};
 
 /// What the caller must do.

@@ -53,7 +53,7 @@ pub struct Op {
 }
 
 pub enum Kind {
-    Launch { program: ProgramId, collective: bool, placement: Arc<Placement> },
+    Launch { program: ProgramId, stream: u64, collective: bool, placement: Arc<Placement> },
     Upload,
     Download,
     Transfer,
@@ -128,8 +128,8 @@ impl Controller {
         self.wait(producers, outcome)
     }
 
-    /// Waits until these ops have succeeded, or one of them has failed. They must have been
-    /// submitted since the last poll.
+    /// Waits until these ops have succeeded, or one of them has failed. They must be unfinished,
+    /// as those are that were submitted since the last poll.
     pub fn wait_for_ops(&mut self, ops: &[OpId]) -> WaitId {
         let error = ops.iter().find_map(|id| self.ops.live[id].error.clone());
         self.wait(ops.to_vec(), error.map_or(Ok(()), Err))

@@ -130,7 +130,7 @@ impl Controller {
 
     /// Gives back what a forgotten op had taken.
     pub(crate) fn retire(&mut self, id: OpId, op: &Op) {
-        let Kind::Launch { program, collective, placement } = &op.kind else { return };
+        let Kind::Launch { program, collective, placement, .. } = &op.kind else { return };
         if let Stage::Sent { cost, micros, .. } = op.stage {
             for (worker, share) in charges(placement, cost) {
                 self.workers[worker.index()].load -= share;
@@ -215,7 +215,7 @@ impl Controller {
     fn send_launch(&mut self, id: OpId, args: Vec<Shards>) {
         let op = self.ops.live.get_mut(&id).expect("the op is unfinished");
         let (
-            Kind::Launch { program, collective, placement },
+            Kind::Launch { program, collective, placement, .. },
             Stage::Sent { cost, position: place, .. },
         ) = (&op.kind, &mut op.stage)
         else {

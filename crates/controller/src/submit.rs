@@ -47,10 +47,11 @@ impl Controller {
         Ok(self.placements.of(devices)?.workers.clone())
     }
 
-    /// Queues one run of a loaded program.
+    /// Queues one run of a loaded program. `stream` stands for the client's thread that asks.
     pub fn launch(
         &mut self,
         session: SessionId,
+        stream: u64,
         program: ProgramId,
         args: Vec<Array>,
     ) -> Result<(OpId, Vec<Array>)> {
@@ -90,7 +91,7 @@ impl Controller {
             workers: placement.workers.clone(),
             inputs: args.into_iter().map(|arg| arg.shards).collect(),
             outputs: loaded.forms.clone(),
-            kind: Kind::Launch { program, collective: signature.collective, placement },
+            kind: Kind::Launch { program, stream, collective: signature.collective, placement },
             orders: Orders::None,
         };
         self.retain_program(program);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use byway_array::{ArraySpec, DType, DeviceId, DeviceList, MemoryKind, Shape, ShardSpec};
-use byway_controller::{Action, Controller, Limits};
+use byway_controller::{Action, Controller, Grant, Limits};
 use byway_ifrt::{Handle, Regroup};
 use byway_link::{
     Code, Command, Error, Launch, OpId, Port, Program, ProgramId, SessionId, Shards, Signature,
@@ -41,7 +41,11 @@ impl Cluster {
     }
 
     fn launch(&mut self, session: SessionId, program: ProgramId) -> OpId {
-        self.controller.launch(session, program, Vec::new()).unwrap().0
+        self.controller.launch(session, 0, program, Vec::new()).unwrap().0
+    }
+
+    fn grant(&mut self, session: SessionId, stream: u64, programs: &[ProgramId]) -> Grant {
+        self.controller.grant(session, stream, programs.iter().copied())
     }
 
     fn actions(&mut self) -> Vec<Action> {
@@ -129,11 +133,11 @@ fn only_the_last_reader_of_a_deleted_array_may_overwrite_it() {
     let (make, step) = (cluster.load(&[0], 0), cluster.load(&[0], 1));
     let controller = &mut cluster.controller;
     let session = controller.open_session();
-    let (_, made) = controller.launch(session, make, Vec::new()).unwrap();
+    let (_, made) = controller.launch(session, 0, make, Vec::new()).unwrap();
     let &Shards::Whole(buffer) = made[0].shards() else { panic!("a result is a buffer") };
     controller.bind(session, &[Handle(1)], Ok(made.clone())).unwrap();
-    controller.launch(session, step, made.clone()).unwrap();
-    controller.launch(session, step, made).unwrap();
+    controller.launch(session, 0, step, made.clone()).unwrap();
+    controller.launch(session, 0, step, made).unwrap();
     controller.delete(session, [Handle(1)]);
     let freed: Vec<_> = cluster.launches().into_iter().map(|launch| launch.free).collect();
     assert_eq!(freed, [vec![], vec![], vec![buffer]]);
@@ -155,10 +159,10 @@ fn a_loss_aborts_no_collective_of_survivors_that_had_all_they_needed() {
     let (make, step) = (cluster.load(&[2], 0), cluster.load(&[0, 1], 1));
     let controller = &mut cluster.controller;
     let session = controller.open_session();
-    let (_, far) = controller.launch(session, make, Vec::new()).unwrap();
+    let (_, far) = controller.launch(session, 0, make, Vec::new()).unwrap();
     let devices = DeviceList::new(vec![DeviceId(0), DeviceId(1)]).unwrap();
     let near = controller.regroup(session, &far, Regroup::Copy(Some(devices), None)).unwrap();
-    let (reader, _) = controller.launch(session, step, near).unwrap();
+    let (reader, _) = controller.launch(session, 0, step, near).unwrap();
     assert!(cluster.sent().contains(&reader));
     cluster.controller.worker_lost(WorkerId(2), Error::new(Code::DataLoss, "it was killed"));
     cluster.done(&[0, 1], reader);
@@ -195,4 +199,43 @@ fn a_group_finishes_the_launches_of_one_epoch_before_it_enters_the_next() {
     assert_eq!(cluster.sent(), []);
     cluster.done(&[1], before);
     assert_eq!(cluster.sent(), [after]);
+}
+
+#[test]
+fn a_thread_may_queue_two_seconds_of_work_or_32_launches() {
+    for (micros, expected) in [(1_000_000, 32), (10_000, 200), (5, 1024)] {
+        let mut cluster = Cluster::new(1, Limits::default());
+        let (program, session) = (cluster.load(&[0], 0), cluster.controller.open_session());
+        let first = cluster.launch(session, program);
+        cluster.actions();
+        assert_eq!(cluster.grant(session, 0, &[program]), Grant::Launches(31));
+        cluster.controller.done(WorkerId(0), first, micros);
+        assert_eq!(cluster.grant(session, 0, &[program]), Grant::Launches(expected));
+        let queued: Vec<_> = (0..expected).map(|_| cluster.launch(session, program)).collect();
+        let Grant::After(wait) = cluster.grant(session, 0, &[program]) else { panic!("granted") };
+        assert_eq!(cluster.grant(session, 1, &[program]), Grant::Launches(expected));
+        let is_resolved = |action: &Action| matches!(action, Action::Resolve(w, _) if *w == wait);
+        for &op in &queued[..=queued.len() / 8] {
+            assert!(!cluster.actions().iter().any(is_resolved));
+            cluster.controller.done(WorkerId(0), op, micros);
+        }
+        assert!(cluster.actions().iter().any(is_resolved));
+        assert_eq!(cluster.grant(session, 0, &[program]), Grant::Launches(expected / 8 + 1));
+    }
+}
+
+#[test]
+fn a_grant_allows_for_the_slowest_program_and_counts_each_worker_apart() {
+    let mut cluster = Cluster::new(2, Limits::default());
+    let programs = [cluster.load(&[0], 0), cluster.load(&[1], 0)];
+    let session = cluster.controller.open_session();
+    for (worker, micros) in [(0, 5), (1, 1_000_000)] {
+        let op = cluster.launch(session, programs[worker as usize]);
+        cluster.actions();
+        cluster.controller.done(WorkerId(worker), op, micros);
+    }
+    assert_eq!(cluster.grant(session, 0, &programs), Grant::Launches(32));
+    (0..16).for_each(|_| _ = cluster.launch(session, programs[1]));
+    (0..500).for_each(|_| _ = cluster.launch(session, programs[0]));
+    assert_eq!(cluster.grant(session, 0, &programs), Grant::Launches(16));
 }

@@ -20,6 +20,9 @@ pub struct ColocatedCall {
     pub pickle: Option<Bytes>,
     /// How often its session had been interrupted. The next interrupt ends the call.
     pub interrupts: u64,
+    /// The script's logging levels, in a form that only the client package and the worker's Python
+    /// know. It is empty for a client without the package.
+    pub logging: Bytes,
 }
 
 /// The body of a query.

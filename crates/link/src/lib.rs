@@ -46,7 +46,8 @@ pub use outbox::Outbox;
 pub use output::{LogLine, LogRequest, Output};
 pub use pages::release_unused_buffers;
 pub use program::{
-    CALLBACK_STREAM, Callbacks, Compiled, Inspection, Port, Program, Signature, Source,
+    CALLBACK_STREAM, Callbacks, Compiled, FIRST_PREFETCH_STREAM, Inspection, Port, Program,
+    Signature, Source,
 };
 pub use seal::{Seal, admit_readers};
 pub use stream::{Stream, keep_alive};

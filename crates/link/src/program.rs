@@ -69,6 +69,9 @@ pub struct Compiled {
 /// The execution stream of the client threads that run callbacks.
 pub const CALLBACK_STREAM: u64 = 0x0062_7977_6179;
 
+/// Execution streams from this one on read ahead. Nothing waits for their calls at a script's end.
+pub const FIRST_PREFETCH_STREAM: u64 = 1 << 62;
+
 /// The Python callbacks of one executable, which run in its client.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Callbacks {

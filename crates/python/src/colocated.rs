@@ -173,7 +173,8 @@ impl Colocated {
             let devices: Vec<Vec<_>> =
                 outputs.iter().map(|output| output.devices.iter().map(|d| d.0).collect()).collect();
             let pickle = call.pickle.map(|pickle| PyBytes::new(py, &pickle));
-            let args = (session.0, call.interrupts, call.function, pickle, inputs, devices);
+            let (function, logging) = ((call.function, pickle), PyBytes::new(py, &call.logging));
+            let args = (session.0, call.interrupts, function, logging, inputs, devices);
             let results: Vec<Vec<Bound<'_, PyAny>>> =
                 host.bind(py).call_method1("call", args)?.extract()?;
             let outputs = results.iter().zip(outputs).map(|(shards, output)| {

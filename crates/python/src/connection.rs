@@ -14,7 +14,7 @@ use tokio::runtime::Runtime;
 use crate::errors::{ClusterError, to_python};
 
 /// How often a wait lets Python handle a signal such as Ctrl-C.
-const SIGNAL_CHECK: Duration = Duration::from_millis(200);
+const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 
 /// Makes one call at a time. A call that is interrupted closes it.
 #[pyclass(frozen, module = "byway._native")]

@@ -12,21 +12,26 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tempfile::TempDir;
 
-/// How the names of the variables begin that XLA and its libraries read.
-const XLA_VARIABLES: [&str; 13] = [
-    "XLA_",
-    "NCCL_",
-    "NVSHMEM_",
-    "GLOO_",
-    "CUDA_VISIBLE_",
-    "CUDA_DEVICE_",
-    "CUDA_LAUNCH_",
-    "CUDA_MODULE_",
-    "LIBTPU_",
-    "TF_GPU_",
-    "TF_FORCE_",
-    "TF_CUDNN_",
-    "NVIDIA_TF32_",
+const GPUS: &[&str] = &["cuda", "rocm"];
+
+/// How the names of the variables begin that XLA and its libraries read, and on which platforms.
+/// The first entry that fits a name decides, and one without platforms holds on all.
+const XLA_VARIABLES: [(&str, &[&str]); 15] = [
+    ("XLA_PYTHON_CLIENT_", GPUS),
+    ("XLA_CLIENT_", GPUS),
+    ("XLA_", &[]),
+    ("GLOO_", &["cpu"]),
+    ("NCCL_", GPUS),
+    ("NVSHMEM_", GPUS),
+    ("CUDA_VISIBLE_", GPUS),
+    ("CUDA_DEVICE_", GPUS),
+    ("CUDA_LAUNCH_", GPUS),
+    ("CUDA_MODULE_", GPUS),
+    ("TF_GPU_", GPUS),
+    ("TF_FORCE_", GPUS),
+    ("TF_CUDNN_", GPUS),
+    ("NVIDIA_TF32_", GPUS),
+    ("LIBTPU_", &["tpu"]),
 ];
 
 #[derive(Default)]
@@ -34,10 +39,11 @@ pub struct Errands {
     folders: Mutex<BTreeMap<String, TempDir>>,
 }
 
-/// Whether a variable matters where XLA runs.
+/// Whether a variable matters where XLA runs on this platform, or on any.
 #[pyfunction]
-pub fn concerns_xla(name: &str) -> bool {
-    XLA_VARIABLES.iter().any(|prefix| name.starts_with(prefix))
+pub fn concerns_xla(name: &str, platform: Option<&str>) -> bool {
+    let entry = XLA_VARIABLES.iter().find(|(prefix, _)| name.starts_with(prefix));
+    entry.is_some_and(|(_, own)| own.is_empty() || platform.is_none_or(|it| own.contains(&it)))
 }
 
 impl Feature for Errands {
@@ -47,7 +53,8 @@ impl Feature for Errands {
                 // Not the present values: the engine adds flags of its own.
                 let text = String::from_utf8_lossy(&fs::read("/proc/self/environ")?).into_owned();
                 let pairs = text.split('\0').filter_map(|entry| entry.split_once('='));
-                let wanted: BTreeMap<_, _> = pairs.filter(|(name, _)| concerns_xla(name)).collect();
+                let wanted: BTreeMap<_, _> =
+                    pairs.filter(|(name, _)| concerns_xla(name, None)).collect();
                 Ok(serde_json::json!(wanted).to_string().into())
             }
             Errand::MakeFolder => {

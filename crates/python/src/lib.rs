@@ -3,6 +3,7 @@
 //! It holds the `byway` command, the client package's way to the controller, and the worker's
 //! engine, whose calls into jaxlib are in `byway/_worker/engine.py`.
 
+mod buffers;
 mod calibration;
 mod client;
 mod colocated;
@@ -59,7 +60,6 @@ fn main(py: Python<'_>, args: Vec<OsString>, python: PathBuf) -> i32 {
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", byway_link::VERSION)?;
-    module.add("CALLBACK_STREAM", byway_link::CALLBACK_STREAM)?;
     module.add("ClusterError", module.py().get_type::<errors::ClusterError>())?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_function(wrap_pyfunction!(connection::parse_address, module)?)?;

@@ -4,11 +4,14 @@
 //! So once a client streams requests that it does not wait for, they are gathered for a moment. A
 //! request that it may wait for ends the gathering, and so is never delayed.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use byway_ifrt::{Request, Ticket, parse, proto};
 use futures_util::{FutureExt, Stream, TryStreamExt};
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::{Mutex, Notify};
+use tokio::task::yield_now;
+use tokio::time::{Instant, sleep_until};
 use tonic::Status;
 
 /// The most requests that are taken under one lock.
@@ -21,15 +24,44 @@ const PAUSE: Duration = Duration::from_millis(1);
 /// How long a batch of a stream is gathered.
 const GATHER: Duration = Duration::from_millis(1);
 
+/// More batches than one grant of launches can fill.
+const MOST_BATCHES_BEHIND: usize = 64;
+
 pub struct Batches<S> {
     requests: S,
     streak: usize,
     last: Instant,
+    gathering: Arc<Gathering>,
+}
+
+/// Lets a call on another connection end the gathering of a session's requests.
+#[derive(Default)]
+pub struct Gathering {
+    /// How many batches have been begun. It is locked while one is gathered.
+    batches: Mutex<u64>,
+    unwanted: Notify,
+}
+
+impl Gathering {
+    /// Returns once the requests that have arrived have been taken, unless more keep coming.
+    pub async fn end(&self) {
+        let mut seen = None;
+        for _ in 0..MOST_BATCHES_BEHIND {
+            self.unwanted.notify_waiters();
+            let begun = *self.batches.lock().await;
+            if seen.replace(begun) == Some(begun) {
+                return;
+            }
+            // One turn of the event loop reads the socket, and the next wakes the session.
+            yield_now().await;
+            yield_now().await;
+        }
+    }
 }
 
 impl<S: Stream<Item = Result<proto::IfrtRequest, Status>> + Unpin> Batches<S> {
-    pub fn new(requests: S) -> Self {
-        Self { requests, streak: 0, last: Instant::now() }
+    pub fn new(requests: S, gathering: Arc<Gathering>) -> Self {
+        Self { requests, streak: 0, last: Instant::now(), gathering }
     }
 
     /// At least one request, unless the stream has ended.
@@ -39,6 +71,9 @@ impl<S: Stream<Item = Result<proto::IfrtRequest, Status>> + Unpin> Batches<S> {
         if began - self.last > PAUSE {
             self.streak = 0;
         }
+        let mut begun = self.gathering.batches.lock().await;
+        *begun += 1;
+        let mut unwanted = std::pin::pin!(self.gathering.unwanted.notified());
         let (mut batch, mut next) = (Vec::new(), Some(first));
         while let Some((ticket, request)) = next.take().map(parse) {
             self.streak = if is_streamed(&request) { self.streak + 1 } else { 0 };
@@ -47,7 +82,12 @@ impl<S: Stream<Item = Result<proto::IfrtRequest, Status>> + Unpin> Batches<S> {
             if batch.len() < BATCH {
                 let more = self.requests.try_next();
                 let more = match self.streak >= STREAK && self.streak >= batch.len() {
-                    true => timeout_at(began + GATHER, more).await.ok(),
+                    true => tokio::select! {
+                        biased;
+                        more = more => Some(more),
+                        () = &mut unwanted => None,
+                        () = sleep_until(began + GATHER) => None,
+                    },
                     false => more.now_or_never(),
                 };
                 next = more.transpose()?.flatten();
@@ -77,7 +117,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn only_a_stream_is_gathered_and_a_wait_or_the_clock_ends_that() {
         let (sender, requests) = mpsc::unbounded_channel();
-        let mut batches = Batches::new(UnboundedReceiverStream::new(requests));
+        let mut batches = Batches::new(UnboundedReceiverStream::new(requests), Arc::default());
         let destruct = || Wire::DestructArrayRequest(Default::default());
         let wait = || Wire::CheckValueReadyRequest(Default::default());
         let mut delay_of = async |requests: Vec<Wire>| {

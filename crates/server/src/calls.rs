@@ -47,6 +47,7 @@ async fn answer(
         || body.try_get_u64_le().map_err(|_| Error::invalid(format!("a short {name} call")));
     match name.as_str() {
         "status" => Ok(status::gather(hub).await.to_string().into()),
+        "platform" => Ok(hub.cluster().await.platform.clone().into()),
         "calibration.open" => {
             *calibration = Some(Calibration::open(hub, body).await?);
             Ok(Bytes::new())

@@ -6,7 +6,10 @@
 //!
 //! If the offer is imminent the client is told at once, so that its lookup is set up meanwhile. That
 //! is not done for any other: a lookup holds one of its threads, and has no room for a long error.
+//!
+//! The client starts a thread for each offer that it is told of, so it is told of few at a time.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -17,13 +20,16 @@ use byway_link::{
 };
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use rustc_hash::FxHashMap;
-use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use rustc_hash::{FxHashMap, FxHashSet};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 use crate::hub::{Hub, State};
 
 /// How many large downloads of one session are pulled at a time.
-pub const PARALLEL_LOOKUPS: usize = 8;
+const PARALLEL_LOOKUPS: usize = 8;
+
+/// How many offers a client may have been told of and not have taken.
+const ANNOUNCED_OFFERS: usize = 64;
 
 /// How many chunks of each may be under way.
 const WINDOW: u64 = 3;
@@ -33,6 +39,28 @@ pub struct Downloads {
     /// The unfinished download ops, with their offers once those have come.
     expected: FxHashMap<OpId, Option<Offer>>,
     pulling: FxHashMap<OpId, (WorkerId, mpsc::UnboundedSender<Result<Bytes>>)>,
+}
+
+/// A session's offers, by the handles of their host buffers.
+pub struct Outbound {
+    offers: FxHashMap<Handle, Offer>,
+    announced: FxHashSet<Handle>,
+    /// The requests whose offers have come, and that wait for their answers.
+    unannounced: VecDeque<(Handle, Ticket)>,
+    lookups: Arc<Semaphore>,
+}
+
+impl Default for Outbound {
+    fn default() -> Self {
+        let (offers, announced, unannounced) = Default::default();
+        Self { offers, announced, unannounced, lookups: Arc::new(Semaphore::new(PARALLEL_LOOKUPS)) }
+    }
+}
+
+impl Outbound {
+    pub fn into_offers(self) -> impl Iterator<Item = Offer> {
+        self.offers.into_values()
+    }
 }
 
 pub enum Offer {
@@ -73,22 +101,19 @@ impl State {
         let wait = self.controller.wait_for_ops(&[op]);
         if is_imminent && !self.controller.has_failed(op) {
             let (sender, offer) = oneshot::channel();
-            let displaced = self.session(id).outbound.insert(host_buffer, Offer::Imminent(offer));
-            displaced.into_iter().for_each(|offer| self.decline(offer));
-            self.acknowledge(id, ticket, Ok(()));
+            self.offer_to_client(id, host_buffer, ticket, Offer::Imminent(offer));
             self.then(wait, move |state, result| state.hand_to_lookup(op, result, sender));
             return Ok(());
         }
         self.then(wait, move |state, result| {
             let offer = state.downloads.expected.remove(&op).flatten();
-            let unwanted = match (state.sessions.get_mut(&id), offer) {
-                (Some(session), Some(offer)) if result.is_ok() => {
-                    session.outbound.insert(host_buffer, offer)
+            match (offer, result) {
+                (Some(offer), Ok(())) => state.offer_to_client(id, host_buffer, ticket, offer),
+                (offer, result) => {
+                    offer.into_iter().for_each(|offer| state.decline(offer));
+                    state.acknowledge(id, ticket, result);
                 }
-                (_, offer) => offer,
-            };
-            unwanted.into_iter().for_each(|offer| state.decline(offer));
-            state.acknowledge(id, ticket, result);
+            }
         });
         Ok(())
     }
@@ -118,9 +143,11 @@ impl State {
         }
     }
 
-    pub fn forget_download(&mut self, session: SessionId, handle: Handle) {
-        let offer = self.sessions.get_mut(&session).and_then(|s| s.outbound.remove(&handle));
-        offer.into_iter().for_each(|offer| self.decline(offer));
+    pub fn forget_download(&mut self, id: SessionId, handle: Handle) {
+        let Some(session) = self.sessions.get_mut(&id) else { return };
+        session.outbound.announced.remove(&handle);
+        session.outbound.offers.remove(&handle).into_iter().for_each(|offer| self.decline(offer));
+        self.announce_offers(id);
     }
 
     pub fn decline(&mut self, offer: Offer) {
@@ -130,6 +157,24 @@ impl State {
             Offer::Imminent(mut offer) => {
                 offer.try_recv().into_iter().flatten().for_each(|offer| self.decline(offer))
             }
+        }
+    }
+
+    fn offer_to_client(&mut self, id: SessionId, handle: Handle, ticket: Ticket, offer: Offer) {
+        let Some(session) = self.sessions.get_mut(&id) else { return self.decline(offer) };
+        session.outbound.unannounced.push_back((handle, ticket));
+        let displaced = session.outbound.offers.insert(handle, offer);
+        displaced.into_iter().for_each(|offer| self.decline(offer));
+        self.announce_offers(id);
+    }
+
+    fn announce_offers(&mut self, id: SessionId) {
+        while let outbound = &mut self.session(id).outbound
+            && outbound.announced.len() < ANNOUNCED_OFFERS
+            && let Some((handle, ticket)) = outbound.unannounced.pop_front()
+        {
+            outbound.announced.insert(handle);
+            self.acknowledge(id, ticket, Ok(()));
         }
     }
 
@@ -173,11 +218,10 @@ pub async fn lookup(
     id: SessionId,
     handle: Handle,
 ) -> Result<BoxStream<'static, Result<Bytes>>> {
-    let found = hub
-        .lock()
-        .sessions
-        .get_mut(&id)
-        .and_then(|session| Some((session.outbound.remove(&handle)?, session.lookups.clone())));
+    let found =
+        hub.lock().sessions.get_mut(&id).map(|session| &mut session.outbound).and_then(
+            |outbound| Some((outbound.offers.remove(&handle)?, outbound.lookups.clone())),
+        );
     let unknown = || Error::invalid(format!("this session has no host buffer {handle}"));
     let (mut offer, turns) = found.ok_or_else(unknown)?;
     let (worker, incarnation, op, size, loan) = loop {

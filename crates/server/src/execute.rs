@@ -8,6 +8,7 @@ use byway_link::{CALLBACK_STREAM, Error, Program, ProgramId, Result, SessionId};
 
 use crate::hub::{Hub, State};
 use crate::plan::{self, Planner};
+use crate::script::Effect;
 
 pub struct Executable {
     pub info: ExecutableInfo,
@@ -118,8 +119,14 @@ impl State {
                  that is waiting for the callback",
                 executable.info.name
             ))),
-            Code::Xla(program, _) => {
-                let (op, results) = self.controller.launch(id, *program, args)?;
+            Code::Xla(program, code) => {
+                let (op, results) = self.controller.launch(id, run.stream, *program, args)?;
+                if code.callbacks.is_some() {
+                    let effect =
+                        self.session(id).script.effects.start(Effect::Callback, run.stream);
+                    let wait = self.controller.wait_for_ops(&[op]);
+                    self.then(wait, move |state, result| state.end_effect(id, effect, &result));
+                }
                 if byway_spans::is_on() {
                     byway_spans::enter(op.0, byway_spans::Track::Queue, &executable.info.name);
                     let wait = self.controller.wait_for_ops(&[op]);

@@ -151,7 +151,7 @@ impl State {
                 }
                 Action::Room(session) => {
                     if let Some(session) = self.sessions.get(&session) {
-                        session.room.notify_one();
+                        session.room.notify_waiters();
                     }
                 }
             }

@@ -13,6 +13,7 @@ use byway_link::{OpId, Result, SessionId, WorkerId};
 use futures_util::future::{BoxFuture, try_join};
 
 use crate::hub::{Hub, State};
+use crate::script::Effect;
 
 /// A compiled plugin program. It is dropped when the client drops it or its session ends.
 pub trait Planner: Send + Sync {
@@ -25,6 +26,11 @@ pub trait Planner: Send + Sync {
     /// The arguments that a run consumes.
     fn donated(&self) -> Vec<u32> {
         Vec::new()
+    }
+
+    /// What a run does beside making its results, which a script waits for before it ends.
+    fn effect(&self) -> Option<Effect> {
+        None
     }
 
     /// Queues one run and gives its results, whose types must be the same in every run. It is
@@ -89,6 +95,7 @@ pub fn run(
     state.replies.extend(tasks.iter().map(|&task| (task, Vec::new())));
     let waits = [state.controller.wait_for_ops(&tasks), state.controller.wait_for_arrays(&results)];
     let done = try_join(state.outcome(waits[0]), state.outcome(waits[1]));
+    let effect = planner.effect().map(|it| state.session(session).script.effects.start(it, stream));
     let hub = hub.clone();
     let span = byway_spans::scope(byway_spans::Track::Task, || planner.name());
     tokio::spawn(async move {
@@ -102,8 +109,12 @@ pub fn run(
             Some(finish) => finish(hub.clone(), done.map(|_| replies)).await,
             None => done.map(drop),
         };
+        let mut state = hub.lock();
+        if let Some(effect) = effect {
+            state.end_effect(session, effect, &result);
+        }
         if let Some(status) = status {
-            hub.lock().end_run(session, status, result);
+            state.end_run(session, status, result);
         }
     });
     Ok(results)

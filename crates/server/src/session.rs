@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use byway_ifrt::{
-    Cluster, FIRST_SERVER_HANDLE, Handle, Request, Responder, Response, Ticket, proto,
+    Cluster, FIRST_SERVER_HANDLE, Handle, ProgramSource, Request, Responder, Response, Ticket,
+    proto,
 };
 use byway_link::{Error, Result, SessionId, WorkerId};
 use rustc_hash::FxHashMap;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Notify;
 use tokio::time::timeout;
 use tonic::{Status, Streaming};
 
-use crate::batches::{Batches, is_streamed};
+use crate::batches::{Batches, Gathering, is_streamed};
 use crate::execute::{Executable, RunStatus};
 use crate::hub::{Hub, State, secret};
 use crate::replies::{Replies, Responses};
@@ -24,20 +25,20 @@ pub const UNREAD_RESPONSES: usize = 1 << 18;
 
 /// A client that is held back may hold the GIL that its callbacks need, or a callback may have sent
 /// a request itself. So while a callback has waited this long, a full session is read on, slowly,
-/// until it has `MOST_OPS`.
-const CALLBACK_PATIENCE: Duration = Duration::from_millis(50);
+/// until it has `MOST_OPS`. A client that paces itself is read at full speed until then.
+pub const CALLBACK_PATIENCE: Duration = Duration::from_millis(50);
 const MOST_OPS: usize = 1 << 17;
 
 pub struct Session {
     pub peer: Option<SocketAddr>,
     pub opened: Instant,
-    /// Wakes the reader of a session that was full.
+    /// Wakes those that wait because the session was full.
     pub room: Arc<Notify>,
+    pub gathering: Arc<Gathering>,
     pub executables: FxHashMap<Handle, Arc<Executable>>,
     pub statuses: FxHashMap<Handle, RunStatus>,
     pub inbound: uploads::Inbound,
-    pub outbound: FxHashMap<Handle, downloads::Offer>,
-    pub lookups: Arc<Semaphore>,
+    pub outbound: downloads::Outbound,
     /// The incarnation that made each piece of state on a worker.
     pub claims: FxHashMap<(WorkerId, u64), u64>,
     pub colocated: crate::plugins::ColocatedRuns,
@@ -72,25 +73,25 @@ pub async fn serve(
     let id = hub.lock().open_session(peer, room.clone(), responses.clone());
     let timer = hub.lock().session(id).replies.keep_time(|| hub.lock().session(id).replies.flush());
     let read = async {
-        let mut batches = Batches::new(requests);
+        let mut batches = Batches::new(requests, hub.lock().session(id).gathering.clone());
         while let Some(batch) = batches.next().await? {
-            let is_full = {
+            {
                 let mut state = hub.lock();
                 for request in batch {
                     state.session(id).replies.may_hold = is_streamed(&request.1);
                     state.take_request(&hub, &cluster, id, request);
                 }
                 state.session(id).replies.may_hold = false;
-                state.controller.is_full(id) && !(state.is_hurried(id) && state.can_overfill(id))
-            };
+            }
             if responses.capacity() == 0 {
                 return Err(Status::resource_exhausted("the client does not read its responses"));
             }
-            while is_full && timeout(CALLBACK_PATIENCE, room.notified()).await.is_err() {
-                let mut state = hub.lock();
-                if (state.is_hurried(id) || state.may_wait_for_itself(id)) && state.can_overfill(id)
-                {
-                    break;
+            while hub.lock().must_pause(id) {
+                if timeout(CALLBACK_PATIENCE, room.notified()).await.is_err() {
+                    let mut state = hub.lock();
+                    if state.may_wait_for_itself(id) && state.can_overfill(id) {
+                        break;
+                    }
                 }
             }
         }
@@ -112,6 +113,7 @@ impl State {
     /// Answers a request, unless its session has ended.
     pub fn respond(&mut self, session: SessionId, ticket: Ticket, result: Result<Response<'_>>) {
         if let Some(session) = self.sessions.get_mut(&session) {
+            result.as_ref().err().into_iter().for_each(|e| session.script.effects.deliver(e));
             session.replies.push(session.responder.respond(ticket, result));
         }
     }
@@ -137,11 +139,11 @@ impl State {
             peer,
             opened: Instant::now(),
             room,
+            gathering: Arc::default(),
             executables: FxHashMap::default(),
             statuses: FxHashMap::default(),
             inbound: uploads::Inbound::default(),
-            outbound: FxHashMap::default(),
-            lookups: Arc::new(Semaphore::new(downloads::PARALLEL_LOOKUPS)),
+            outbound: downloads::Outbound::default(),
             claims: FxHashMap::default(),
             colocated: Default::default(),
             mailbox: None,
@@ -156,14 +158,15 @@ impl State {
         id
     }
 
-    fn may_wait_for_itself(&mut self, id: SessionId) -> bool {
+    pub fn may_wait_for_itself(&mut self, id: SessionId) -> bool {
         let mailboxes = [self.session(id).mailbox, self.session(id).script.mailbox];
         let is_called = |mailbox| self.mailboxes.longest_wait(mailbox) >= CALLBACK_PATIENCE;
         mailboxes.into_iter().flatten().any(is_called)
     }
 
-    fn is_hurried(&self, id: SessionId) -> bool {
-        self.sessions[&id].script.interrupts.is_hurried()
+    fn must_pause(&self, id: SessionId) -> bool {
+        let is_paced = self.sessions[&id].script.pid.is_some();
+        self.controller.is_full(id) && !(is_paced && self.can_overfill(id))
     }
 
     fn can_overfill(&self, id: SessionId) -> bool {
@@ -176,7 +179,7 @@ impl State {
         self.secrets.remove(&session.secret);
         self.controller.close_session(id);
         session.executables.values().for_each(|executable| self.unload(executable));
-        session.outbound.into_values().for_each(|offer| self.decline(offer));
+        session.outbound.into_offers().for_each(|offer| self.decline(offer));
     }
 
     fn take_request(
@@ -233,8 +236,13 @@ impl State {
             }
             Request::FetchStatus(handle) => return self.fetch_status(id, ticket, handle),
             Request::Compile(source) => {
+                // Any other program is ready at once, and may be a save's.
+                let is_slow = matches!(source, ProgramSource::Xla { .. });
                 let answer = compile::serve(hub.clone(), cluster.clone(), id, ticket, source);
-                return script::unless_cancelled(hub, self, (id, ticket), answer);
+                return match is_slow {
+                    true => script::unless_cancelled(hub, self, (id, ticket), answer),
+                    false => drop(tokio::spawn(answer)),
+                };
             }
             Request::Metadata(handle) => match self.executable(id, handle) {
                 Ok(found) => {

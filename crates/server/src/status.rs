@@ -36,6 +36,7 @@ pub async fn gather(hub: &Hub) -> Value {
         json!({
             "id": id.0,
             "address": session.peer.map(|peer| peer.to_string()),
+            "pid": session.script.pid,
             "seconds": session.opened.elapsed().as_secs_f64(),
             "arrays": arrays,
             "executables": session.executables.len(),

@@ -27,7 +27,7 @@ from orbax.checkpoint._src.serialization import types
 
 from byway._checkpoints import persistence
 from byway._checkpoints.persistence import Entry
-from byway._mends import backend
+from byway._patches import backend
 
 _log = logging.getLogger("byway")
 

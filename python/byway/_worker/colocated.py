@@ -11,6 +11,7 @@ import dataclasses
 import gc
 import importlib
 import os
+import pickle
 import sys
 import threading
 import traceback
@@ -23,9 +24,9 @@ import numpy as np
 from jax.experimental.colocated_python import func_backend, obj_backend, serialization
 from jax.extend import backend
 
-from byway import _native
+from byway import _logging, _native
 from byway._envelope import Envelope, Settings, applied
-from byway._worker import engine, shards
+from byway._worker import engine, resource_tracker, shards
 from byway._worker.modules import Importer
 from byway._worker.output import Output
 from byway._worker.shards import Loan, Spec
@@ -58,6 +59,9 @@ class Host:
         self._interrupting = threading.Lock()
         self._importer = Importer(place, _calling_session)
         self._output = Output(send, _calling_session)
+        resource_tracker.keep_out_of_process_group()
+        # A worker may have been started under `byway run`, and is no client of that cluster.
+        os.environ.pop("BYWAY_ADDRESS", None)
         client = engine.make_client(place)
         self._devices = sorted(client.devices(), key=lambda device: device.id)
         backend.register_backend_factory("cpu", lambda: client)
@@ -69,15 +73,19 @@ class Host:
         self,
         session_number: int,
         interrupts: int,
-        function: int,
-        pickle: bytes | None,
+        code: tuple[int, bytes | None],
+        logging: bytes,
         inputs: list[list[Shard]],
         output_devices: list[list[int]],
     ) -> list[list[Loan | list[bytes]]]:
+        """`code` is the function's number, and its pickle unless this worker has had that."""
+        function, pickled = code
         with _explained(""), self._serving(session_number) as session:
             with self._importing:
+                if logging:
+                    _logging.apply(pickle.loads(logging))
                 if function not in session.functions:
-                    settings, contents = self._open(session, pickle or b"")
+                    settings, contents = self._open(session, pickled or b"")
                     with applied(settings):
                         session.functions[function] = settings, serialization._deserialize(contents)
                 self._importer.give_turn(session.number)

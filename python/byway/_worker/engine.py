@@ -21,9 +21,10 @@ import jax
 import jaxlib.version
 import numpy as np
 from jax._src.interpreters import mlir
+from jax._src.lax import linalg
 from jax._src.sharding_impls import GSPMDSharding
 from jax.core import ShapedArray
-from jaxlib import _jax, xla_client
+from jaxlib import _jax, cpu_sparse, xla_client
 
 from byway import _buffer_callbacks, _native
 from byway._proxy import bypassing_proxy
@@ -64,6 +65,8 @@ def prepare() -> str:
     from jaxlib.cpu import _lapack
 
     _lapack.initialize()
+    # `jax.experimental.sparse` registers these, and `import jax` all other kernels of JAX's own.
+    linalg.register_module_custom_calls(cpu_sparse)
     gc.freeze()
     return version
 
@@ -315,7 +318,7 @@ def _serialize(shardings: list[Any] | None) -> list[bytes] | None:
 def _call_back(
     place: _native.Place, failures: list[str], mailbox: int, group: int, index: int, *args: Any
 ) -> Any:
-    """Stands in for a Python callback, which `byway._mends.callbacks` runs in the client."""
+    """Stands in for a Python callback, which `byway._patches.callbacks` runs in the client."""
     try:
         call = pickle.dumps((group, index, _buffer_callbacks.detach(args)))
         error, results = pickle.loads(place.call_back(mailbox, call))

@@ -13,7 +13,7 @@ import jax
 from jax.extend.backend import get_backend
 
 from byway import _native
-from byway._mends.backend import address_of
+from byway._patches.backend import address_of
 from byway.calibration import _observe, _primitive, _staging
 from byway.calibration._launches import Launches
 from byway.calibration._statistics import PathLike, Statistics

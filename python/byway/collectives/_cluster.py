@@ -15,7 +15,7 @@ from jax._src.interpreters import pxla
 from jax.extend.ifrt_programs import ifrt_programs
 from jax.sharding import Sharding
 
-from byway._mends import backend
+from byway._patches import backend
 from byway.collectives._packing import packs
 from byway.collectives._reduction import Arithmetic, Leaf, Place, Reduction
 

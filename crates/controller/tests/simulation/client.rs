@@ -135,7 +135,8 @@ impl Turn<'_> {
             let is_spared = record.is_sent && record.op.is_some_and(|op| op > mark);
             record.is_interrupted |= record.outcome.is_none() && !is_spared;
         }
-        self.client.mark = controller.interrupt(session, mark, &fabric::interrupted());
+        controller.interrupt(session, mark, &fabric::interrupted());
+        self.client.mark = controller.mark();
     }
 
     pub fn close(&mut self) {
@@ -177,7 +178,8 @@ impl Turn<'_> {
         }
         let (id, program) = self.program(&args, is_collective && devices.len() > 1);
         let arrays = args.iter().map(|arg| arg.array.clone()).collect();
-        let (op, arrays) = self.server.controller.launch(self.client.session, id, arrays).unwrap();
+        let (op, arrays) =
+            self.server.controller.launch(self.client.session, 0, id, arrays).unwrap();
         let model = &self.server.model;
         let digest = |n: usize| {
             fabric::digest(salt(&program), args.iter().map(|a| model.value(&a.shards[n])))

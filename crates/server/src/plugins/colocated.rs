@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 
 use crate::hub::{Hub, secret};
 use crate::plan::{Plan, Planner};
+use crate::script::Effect;
 
 struct Function {
     name: Arc<str>,
@@ -70,6 +71,10 @@ impl Planner for Function {
         self.devices.clone()
     }
 
+    fn effect(&self) -> Option<Effect> {
+        Some(Effect::Colocated)
+    }
+
     fn plan(&self, plan: &mut Plan<'_>, args: Vec<Array>) -> Result<Vec<Array>> {
         let fits = |(arg, wanted): (&Array, &ArraySpec)| {
             let have = arg.spec();
@@ -85,8 +90,9 @@ impl Planner for Function {
         let present: Vec<u64> =
             copies.workers.iter().map(|w| seats[w.index()].incarnation).collect();
         let pickle = (*copies.holders.lock() != present).then(|| self.pickle.clone());
-        let interrupts = plan.state.session(plan.session).script.interrupts.count;
-        let body = encode(&ColocatedCall { function: copies.id, pickle, interrupts });
+        let script = &plan.state.session(plan.session).script;
+        let (interrupts, logging) = (script.interrupts.count, script.logging.clone());
+        let body = encode(&ColocatedCall { function: copies.id, pickle, interrupts, logging });
         let task = FeatureTask {
             feature: COLOCATED.into(),
             label: self.name.clone(),

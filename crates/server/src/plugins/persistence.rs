@@ -239,6 +239,10 @@ impl Planner for Persistence {
         self.devices.clone()
     }
 
+    fn effect(&self) -> Option<crate::script::Effect> {
+        matches!(self.direction, Direction::Save).then_some(crate::script::Effect::Save)
+    }
+
     fn plan(&self, plan: &mut Plan<'_>, args: Vec<Array>) -> Result<Vec<Array>> {
         self.queue(plan, args).map_err(|error| error.context(self.name()))
     }

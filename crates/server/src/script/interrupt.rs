@@ -1,47 +1,35 @@
 //! Ctrl-C in a client.
 //!
-//! The client may be held back, with thousands of requests that have not been read. So the client
-//! package first has the session read on ([`hurry`]), then compiles a [`Fence`], whose answer shows
-//! that all earlier requests have arrived, and only then calls [`interrupt`].
+//! At the first, the client package calls [`mark`] and then waits with [`settle`]. Another Ctrl-C
+//! during that wait makes it call [`interrupt`].
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use bytes::Bytes;
 use byway_array::{DeviceId, DeviceList};
 use byway_controller::Array;
 use byway_ifrt::Ticket;
 use byway_link::{COLOCATED, Code, ColocatedQuery, Error, OpId, Query, Result, SessionId, encode};
 use tokio::sync::Notify;
 
+use super::effects::{Effect, Selection};
 use crate::hub::{Hub, State};
 use crate::plan::{Plan, Planner};
 
-/// For how long a full session is read on.
-const HURRY: Duration = Duration::from_secs(1);
-
-/// Work that ends within this time is not dropped.
-const GRACE: Duration = Duration::from_millis(250);
-const GRACE_STEP: Duration = Duration::from_millis(10);
+/// How often [`settle`] looks at the queue.
+const POLL: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub struct Interrupts {
-    /// How many there have been.
+    /// How often the queue has been dropped.
     pub count: u64,
-    /// The controller's mark of the last.
-    mark: OpId,
-    hurried: Option<Instant>,
+    /// The newest op and the newest effect at the last first Ctrl-C.
+    mark: (OpId, u64),
     compiles: Arc<Notify>,
 }
 
-impl Interrupts {
-    /// Whether the session is to be read on although it is full.
-    pub fn is_hurried(&self) -> bool {
-        self.hurried.is_some_and(|since| since.elapsed() < HURRY)
-    }
-}
-
-/// A program that does nothing.
+/// A program that does nothing. The answer to its compile request shows the client that all its
+/// earlier requests have been taken.
 pub struct Fence;
 
 impl Planner for Fence {
@@ -74,36 +62,42 @@ pub fn unless_cancelled(
     });
 }
 
-pub fn hurry(hub: &Hub, id: SessionId) -> Result<()> {
-    let mut state = hub.lock();
-    state.script(id)?.interrupts.hurried = Some(Instant::now());
-    state.session(id).room.notify_waiters();
-    Ok(())
-}
-
 pub fn cancel_compiles(hub: &Hub, id: SessionId) -> Result<()> {
     hub.lock().script(id)?.interrupts.compiles.notify_waiters();
     Ok(())
 }
 
-/// Drops the session's queued work and ends its colocated calls. The reply is empty if it had none.
-pub async fn interrupt(hub: &Hub, id: SessionId) -> Result<Bytes> {
-    hub.lock().script(id)?.interrupts.hurried = None;
-    let began = Instant::now();
-    while hub.lock().controller.session_size(id).1 > 0 {
-        if began.elapsed() >= GRACE {
-            return drop_work(&mut hub.lock(), id).map(|()| "dropped".into());
-        }
-        tokio::time::sleep(GRACE_STEP).await;
-    }
-    Ok(Bytes::new())
+/// Notes which work was queued at a first Ctrl-C.
+pub fn mark(state: &mut State, id: SessionId) -> Result<()> {
+    let op = state.controller.mark();
+    let script = state.script(id)?;
+    script.interrupts.mark = (op, script.effects.mark());
+    Ok(())
 }
 
-fn drop_work(state: &mut State, id: SessionId) -> Result<()> {
-    let earlier = state.script(id)?.interrupts.mark;
-    let mark = state.controller.interrupt(id, earlier, &interrupted());
+/// How many launches and colocated calls from before the mark are unfinished.
+pub fn backlog(state: &mut State, id: SessionId) -> Result<usize> {
+    let script = state.script(id)?;
+    let (op, mark) = script.interrupts.mark;
+    let effects = script.effects.unfinished(Selection { mark, stream: None });
+    let calls = effects.filter(|&effect| effect == Effect::Colocated).count();
+    Ok(calls + state.controller.launches_before(id, op))
+}
+
+/// Waits until there is no [`backlog`].
+pub async fn settle(hub: &Hub, id: SessionId) -> Result<()> {
+    while backlog(&mut hub.lock(), id)? > 0 {
+        tokio::time::sleep(POLL).await;
+    }
+    Ok(())
+}
+
+/// Drops the session's queued work and ends its colocated calls.
+pub fn interrupt(state: &mut State, id: SessionId) -> Result<()> {
+    let (mark, _) = state.script(id)?.interrupts.mark;
+    state.controller.interrupt(id, mark, &interrupted());
     let interrupts = &mut state.script(id)?.interrupts;
-    (interrupts.mark, interrupts.count) = (mark, interrupts.count + 1);
+    interrupts.count += 1;
     let body = encode(&ColocatedQuery::Interrupt(id, interrupts.count));
     for worker in state.roster.up().collect::<Vec<_>>() {
         drop(state.roster.query(worker, Query::Feature(COLOCATED.into(), body.clone())));

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from byway import _native, _session
-from byway._mends import backend
+from byway._patches import backend
 
 
 def install() -> None:

@@ -1,7 +1,6 @@
 """`jax.profiler` traces only its own process. This makes it trace the cluster with it.
 
-The mend sits below JAX's functions, where they call jaxlib. A script may have imported them by
-name, and its `start_trace` may be the very call that makes the backend and installs this.
+The patch sits below JAX's functions, where they call jaxlib, since pathwaysutils replaces those.
 """
 
 import json
@@ -13,11 +12,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jax._src import profiler, xla_bridge
+from jax._src import xla_bridge
+from jax._src.profiler import ProfileData, ProfileOptions
 from jaxlib import _profiler  # type: ignore[attr-defined]
 
 from byway import _native
-from byway._mends import backend
+from byway._patches import backend
 
 _log = logging.getLogger("byway")
 
@@ -32,8 +32,8 @@ _FORWARDED = (
 _CLOCK_SAMPLES = 16
 
 
-def install() -> None:
-    vars(profiler)["_profiler"] = _Jaxlib()
+def profiler(_: object) -> "_Jaxlib":
+    return _Jaxlib()
 
 
 class _Jaxlib:
@@ -45,7 +45,7 @@ class _Jaxlib:
     def ProfilerSession(self, options: Any) -> Any:
         address = backend.address_of(xla_bridge.get_backend())
         # JAX's own sessions, for profile-guided compilation, come with jaxlib's class of options.
-        if address is None or not isinstance(options, profiler.ProfileOptions):
+        if address is None or not isinstance(options, ProfileOptions):
             return _profiler.ProfilerSession(options)
         return _Session(address, options)
 
@@ -73,7 +73,7 @@ class _Session:
         self._xspace: bytes | None = None
         self._files: list[tuple[str, bytes]] = []
         self._connection = _native.Connection(address)
-        self._owns_cluster = not _is_pathwaysutils_tracing()
+        self._owns_cluster = not is_pathwaysutils_tracing()
         try:
             if self._owns_cluster:
                 settings = {name: getattr(options, name) for name in _FORWARDED}
@@ -128,13 +128,13 @@ class _Session:
         return _Clock(error, offset, theirs["origin_ns"], theirs["run"] or "")
 
 
-class _Data(profiler.ProfileData):  # type: ignore[misc]
+class _Data(ProfileData):  # type: ignore[misc]
     """This process's planes, with the session that has the files of the others."""
 
     session: _Session
 
 
-def _is_pathwaysutils_tracing() -> bool:
+def is_pathwaysutils_tracing() -> bool:
     """It starts the cluster's trace itself, and then calls JAX for that of this process."""
     state = getattr(sys.modules.get("pathwaysutils.profiling"), "_profile_state", None)
     return getattr(state, "executable", None) is not None

@@ -11,18 +11,17 @@ import re
 import shlex
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src import compiler
 from jax._src.interpreters import mlir
 from jaxlib import _jax
 
 from byway import _native, _plugin
-from byway._mends import backend
+from byway._patches import backend
 from byway._session import NUMBER, Session
 
 # Flags that name a file, which the controller drops, and flags that XLA reads as it starts or runs.
@@ -31,6 +30,16 @@ _PROCESS_FLAG = re.compile(
     r"|timeout|nccl|nvshmem|host_platform)(_|$)"
 )
 
+_DEVICE_COUNT = "xla_force_host_platform_device_count"
+
+# How the flags begin that mean nothing on each platform.
+_FOREIGN_FLAGS: dict[str | None, tuple[str, ...]] = {
+    "cpu": ("xla_gpu_", "xla_tpu_"),
+    "cuda": ("xla_cpu_", "xla_tpu_"),
+    "rocm": ("xla_cpu_", "xla_tpu_"),
+    "tpu": ("xla_cpu_", "xla_gpu_"),
+}
+
 # The variables that the workers of each backend were started with.
 _environments: "weakref.WeakKeyDictionary[Any, dict[str, str]]" = weakref.WeakKeyDictionary()
 
@@ -38,38 +47,33 @@ _environments: "weakref.WeakKeyDictionary[Any, dict[str, str]]" = weakref.WeakKe
 _refused: set[tuple[str, str]] = set()
 
 
-def install() -> None:
-    stock = compiler.backend_compile_and_load
-
-    def compile_and_load(
-        client: Any, module: Any, devices: Any, options: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if backend.address_of(client) is None:
-            return stock(client, module, devices, options, *args, **kwargs)
-        overrides, dump = _review(client, dict(options.env_option_overrides))
-        while True:
-            amended = _amend(options, overrides)
-            if "xla_dump_to" in dump:
-                _fetch_dump(backend.session_of(client), module, amended, dump)
-            try:
-                return stock(client, module, devices, amended, *args, **kwargs)
-            except jax.errors.JaxRuntimeError as error:
-                named = re.search(r"(?:compile|setting) option:? '?(\w+)", str(error))
-                if named is None or named[1] not in overrides:
-                    raise
-                value = overrides.pop(named[1])
-                _refused.add((named[1], value))
-                _warn(
-                    f"--{named[1]}={value} in XLA_FLAGS has no effect: XLA had read its flags, and "
-                    "does not take this one for a single program. Set it before JAX starts, or "
-                    "with --worker-env."
-                )
-
-    compiler.backend_compile_and_load = compile_and_load
+def compile_with(client: Any, module: Any, load: Callable[[Any], Any], options: Any) -> Any:
+    """Calls `load` with the options and the script's flags."""
+    overrides, dump = _review(client, dict(options.env_option_overrides))
+    while True:
+        amended = _amend(options, overrides)
+        if "xla_dump_to" in dump:
+            _fetch_dump(backend.session_of(client), module, amended, dump)
+        try:
+            return load(amended)
+        except jax.errors.JaxRuntimeError as error:
+            named = re.search(r"(?:compile|setting) option:? '?(\w+)", str(error))
+            if named is None or named[1] not in overrides:
+                raise
+            value = overrides.pop(named[1])
+            _refused.add((named[1], value))
+            _warn(
+                f"--{named[1]}={value} in XLA_FLAGS has no effect: XLA had read its flags, and "
+                "does not take this one for a single program. Set it before JAX starts, or "
+                "with --worker-env."
+            )
 
 
 def adopt(client: Any) -> None:
     _review(client, {})
+    wanted = jax.config.jax_num_cpu_devices
+    if wanted != -1 and not _has_cpus(client, str(wanted)):
+        _warn_unheard(f"jax_num_cpu_devices={wanted}", None)
 
 
 def _review(client: Any, explicit: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
@@ -78,7 +82,8 @@ def _review(client: Any, explicit: Mapping[str, Any]) -> tuple[dict[str, str], d
         with suppress(_native.ClusterError):
             _environments[client] = json.loads(backend.session_of(client).call("environment"))
     theirs = _environments.get(client, os.environ)
-    for name in filter(_native.concerns_xla, list(os.environ)):
+    platform = client._raw_platform if client._raw_platform in _FOREIGN_FLAGS else None
+    for name in [name for name in list(os.environ) if _native.concerns_xla(name, platform)]:
         value = os.environ.get(name)
         is_own_choice = name != "CUDA_VISIBLE_DEVICES" or value != _inherited().get(name)
         if name != "XLA_FLAGS" and value != theirs.get(name) and is_own_choice:
@@ -92,14 +97,25 @@ def _review(client: Any, explicit: Mapping[str, Any]) -> tuple[dict[str, str], d
     parsed = _parse(_plugin.first_xla_flags)
     overrides = {}
     for name, value in flags.items():
-        if name in dump or name in explicit:
+        if name in dump or name in explicit or name.startswith(_FOREIGN_FLAGS.get(platform, ())):
             continue
         if not _PROCESS_FLAG.search(name):
             if parsed.get(name) != value and (name, value) not in _refused:
                 overrides[name] = value
         elif workers.get(name) != value:
-            _warn_unheard(f"--{name}={value} in XLA_FLAGS", f"XLA_FLAGS=--{name}={value}")
+            flag = f"--{name}={value}"
+            if name != _DEVICE_COUNT:
+                _warn_unheard(f"{flag} in XLA_FLAGS", f"XLA_FLAGS={flag}")
+            elif not _has_cpus(client, value):
+                _warn_unheard(f"{flag} in XLA_FLAGS", None)
     return overrides, dump
+
+
+def _has_cpus(client: Any, count: str) -> bool:
+    """Whether the cluster or each worker has this many, or else the number is the local CPU's."""
+    of_one_worker = [device for device in client.devices() if device.byway_worker == 0]
+    counts = client.device_count(), len(of_one_worker)
+    return client._raw_platform != "cpu" or count in map(str, counts)
 
 
 def _amend(options: Any, overrides: Mapping[str, str]) -> Any:
@@ -152,10 +168,11 @@ def _inherited() -> dict[str, str]:
     return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
 
 
-def _warn_unheard(what: str, assignment: str) -> None:
-    remedy = f"--worker-env {shlex.quote(assignment)}"
-    if "host_platform_device_count" in what:
-        remedy = "--workers and --devices-per-worker, which not even --worker-env overrides"
+def _warn_unheard(what: str, assignment: str | None) -> None:
+    """Without an assignment, the setting is the number of devices."""
+    remedy = "--workers and --devices-per-worker, which not even --worker-env overrides"
+    if assignment is not None:
+        remedy = f"--worker-env {shlex.quote(assignment)}"
     _warn(f"{what} has no effect on the workers, which have started. Start byway with {remedy}.")
 
 

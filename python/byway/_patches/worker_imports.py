@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from byway import _modules
-from byway._mends import backend
+from byway._patches import backend
 
 
 def adopt(client: Any) -> None:

@@ -7,17 +7,16 @@ JAX uploads them at the first call and keeps them beside the executable, so the 
 import functools
 import struct
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import jax
 from jax._src import pjit, stages
-from jax._src.interpreters import pxla
 from jaxlib import _jax
 
 from byway import _native, _session
-from byway._mends import backend
+from byway._patches import backend
 
 # How often a worker has gone or come, and whether all are up.
 _ROSTER = struct.Struct("<Q?")
@@ -26,46 +25,31 @@ _watches: "weakref.WeakKeyDictionary[Any, _Watch]" = weakref.WeakKeyDictionary()
 _uploaded: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
-def install() -> None:
-    executable: Any = pxla.MeshExecutable
-    # An older JAX compiles them into the program.
-    if hasattr(executable, "shard_const_args"):
-        executable.shard_const_args = _watched(executable.shard_const_args)
-        executable.create_cpp_call = _renewed(executable.create_cpp_call)
+def shard_const_args(stock: Callable[..., list[Any]], self: Any, const_args: Any) -> list[Any]:
+    watch = _watch_of(self) if const_args else None
+    sharded = stock(self, const_args)
+    if watch is not None:
+        copies = [new for new, old in zip(sharded, const_args, strict=True) if new is not old]
+        _uploaded.update({id(copy): copy for copy in copies})
+        if not watch.is_whole:
+            # One that was meant for the missing worker must raise before JAX keeps it.
+            jax.block_until_ready(copies)
+    return sharded
 
 
-def _watched(stock: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-    def shard_const_args(executable: Any, constants: Sequence[Any]) -> list[Any]:
-        watch = _watch_of(executable) if constants else None
-        sharded = stock(executable, constants)
-        if watch is not None:
-            copies = [new for new, old in zip(sharded, constants, strict=True) if new is not old]
-            _uploaded.update({id(copy): copy for copy in copies})
-            if not watch.is_whole:
-                # One that was meant for the missing worker must raise before JAX keeps it.
-                jax.block_until_ready(copies)
-        return sharded
-
-    return shard_const_args
-
-
-def _renewed(stock: Callable[..., Any]) -> Callable[..., Any]:
+def renew_after_losses(executable: Any, params: Any, create: Callable[[], Any]) -> Any:
     """The result of `lower().compile()` keeps them itself, out of the reach of any cache."""
+    if not params.const_args or (watch := _watch_of(executable)) is None:
+        return create()
 
-    def create_cpp_call(executable: Any, params: Any) -> Any:
-        if not params.const_args or (watch := _watch_of(executable)) is None:
-            return stock(executable, params)
+    @functools.lru_cache(maxsize=1)
+    def call_after(_changes: int) -> Any:
+        if (call := create()) is not None:
+            return call
+        sharded = params._replace(const_args=executable.shard_const_args(params.const_args))
+        return lambda *args, **kwargs: stages.Compiled.call(sharded, *args, **kwargs)[0]
 
-        @functools.lru_cache(maxsize=1)
-        def call_after(_changes: int) -> Any:
-            if (call := stock(executable, params)) is not None:
-                return call
-            sharded = params._replace(const_args=executable.shard_const_args(params.const_args))
-            return lambda *args, **kwargs: stages.Compiled.call(sharded, *args, **kwargs)[0]
-
-        return lambda *args, **kwargs: call_after(watch.changes)(*args, **kwargs)
-
-    return create_cpp_call
+    return lambda *args, **kwargs: call_after(watch.changes)(*args, **kwargs)
 
 
 def _watch_of(executable: Any) -> "_Watch | None":

@@ -1,0 +1,177 @@
+"""`jax.debug.print`, `pure_callback` and `io_callback`, which the stock client cannot compile.
+
+The callables stay here, and the compile options name them. Workers run stand-ins that send each
+call to a mailbox on the controller, from which threads of this process take and answer it.
+
+Natively the callbacks of a program on one device run in the thread that has launched it, and so
+under that thread's settings, such as `enable_x64`. Those of a program on several devices run in
+threads of XLA's, under the global settings. Both are the same here.
+"""
+
+import contextvars
+import dataclasses
+import itertools
+import os
+import pickle
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import config, dispatch
+from jaxlib import _jax
+
+from byway import _buffer_callbacks, _native, _session
+from byway._patches import backend, platforms
+from byway._session import NUMBER
+
+_mailboxes: "weakref.WeakKeyDictionary[Any, _Mailbox]" = weakref.WeakKeyDictionary()
+_opening = threading.Lock()
+
+
+@dataclasses.dataclass(eq=False)
+class _Group:
+    """The callbacks of one executable, and what they see of the thread that launched it last."""
+
+    callbacks: Sequence[Callable[..., Any]]
+    settings: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    context: contextvars.Context = dataclasses.field(default_factory=contextvars.Context)
+    last_launch: Any = None
+
+
+# By the executable's `id`, since it takes no weak reference.
+_groups: "weakref.WeakValueDictionary[int, _Group]" = weakref.WeakValueDictionary()
+
+
+def pure_callback_impl(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """JAX calls this for a callback outside `jit` too, which also computes on the local CPU."""
+    with platforms.on_local_cpu():
+        return stock(*args, **kwargs)
+
+
+io_callback_impl = debug_callback_impl = pure_callback_impl
+
+
+def compile_with(
+    client: Any, callbacks: Sequence[Callable[..., Any]], load: Callable[[Any], Any], options: Any
+) -> Any:
+    """Calls `load` with options that name these callbacks."""
+    mailbox, group = _mailbox_of(client), _Group(tuple(callbacks))
+    number = mailbox.add(group)
+    try:
+        named = _jax.CompileOptions.ParseFromString(options.SerializeAsString())
+        name = f"{mailbox.id}:{number}:{len(callbacks)}"
+        named.env_option_overrides = [*options.env_option_overrides, ("byway_callbacks", name)]
+        executable = load(named)
+    except BaseException:
+        mailbox.forget(number)
+        raise
+    _groups[id(executable)] = group
+    return executable
+
+
+@contextmanager
+def launching(executable: Any) -> Iterator[None]:
+    """Has the callbacks of the launch in this block run under this thread's settings."""
+    group, devices = _groups.get(id(executable)), executable.local_devices()
+    if group is None or len(devices) > 1:
+        yield
+        return
+    settings = {state: state.value for state in config.config_states.values()}
+    # It would name a device of the cluster, on which a callback cannot compute.
+    del settings[config.default_device]
+    context = contextvars.copy_context()
+    if not (_is_same(settings, group.settings) and _is_same(context, group.context)):
+        if group.last_launch is not None:
+            with suppress(jax.errors.JaxRuntimeError):
+                _session.interruptibly(group.last_launch.block_until_ready)
+        group.settings, group.context = settings, context
+    yield
+    group.last_launch = dispatch.runtime_tokens.output_runtime_tokens.get(devices[0])
+
+
+def is_in_callback() -> bool:
+    """Whether this thread is running a callback of a program on the cluster."""
+    return bool(_jax.get_execution_stream_id() == _native.CALLBACK_STREAM)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return len(one) == len(other) and all(key in other and other[key] is one[key] for key in one)
+
+
+def _mailbox_of(client: Any) -> "_Mailbox":
+    with _opening:
+        if client not in _mailboxes:
+            _mailboxes[client] = mailbox = _Mailbox(backend.session_of(client).address)
+            weakref.finalize(client, mailbox.close).atexit = False
+        return _mailboxes[client]
+
+
+class _Mailbox:
+    """One backend's callbacks. A thread always waits for the next call, since one callback may
+    wait for another."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._owner = _native.Connection(address)
+        self._pid = os.getpid()
+        self._name = self._owner.call("mailbox.open")
+        self.id: int = NUMBER.unpack(self._name)[0]
+        self._groups: dict[int, _Group] = {}
+        self._numbers = itertools.count()
+        self._idle = threading.Semaphore(0)
+        self._start_thread()
+
+    def add(self, group: _Group) -> int:
+        number = next(self._numbers)
+        self._groups[number] = group
+        return number
+
+    def forget(self, number: int) -> None:
+        self._groups.pop(number, None)
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            self._owner.close()
+
+    def _start_thread(self) -> None:
+        # While Python exits it starts no threads, and those that there are must do.
+        with suppress(RuntimeError):
+            _session.start_thread("callbacks", self._serve)
+
+    def _serve(self) -> None:
+        # By this the controller knows, and refuses, a launch that would wait for its own callback.
+        _jax.set_execution_stream_id(_native.CALLBACK_STREAM)
+        with suppress(_native.ClusterError), closing(_native.Connection(self._address)) as link:
+            while True:
+                letter = link.call("mailbox.take", self._name)
+                number, body = letter[: NUMBER.size], memoryview(letter)[NUMBER.size :]
+                if not any(number):
+                    # The group's executable is gone, and its last launch has ended.
+                    self.forget(*NUMBER.unpack(body))
+                    continue
+                if not self._idle.acquire(blocking=False):
+                    self._start_thread()
+                answer = self._run(body)
+                self._idle.release()
+                link.call("mailbox.answer", self._name + number + answer)
+
+    def _run(self, call: memoryview) -> bytes:
+        try:
+            number, index, args = pickle.loads(call)
+            group = self._groups[number]
+            with ExitStack() as scopes:
+                scopes.enter_context(platforms.on_local_cpu())
+                scopes.enter_context(jax.default_device(platforms.local_cpu()))
+                for state, value in group.settings.items():
+                    if state.value is not value:
+                        scopes.enter_context(state(value))
+                results = group.context.copy().run(group.callbacks[index], *args)
+            results = _buffer_callbacks.outputs(args) or results
+            return pickle.dumps((None, [x if x is None else np.asarray(x) for x in results]))
+        except BaseException:  # noqa: BLE001
+            return pickle.dumps((traceback.format_exc(), None))

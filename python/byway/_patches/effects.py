@@ -1,0 +1,94 @@
+"""A script finishes the work that it has started before it ends, or leaves the cluster.
+
+JAX waits only for the callbacks of the thread that exits, and natively a colocated function has
+run by the time that its call returns. Here the controller knows of all callbacks, colocated calls
+and saves, whichever thread started them.
+"""
+
+import atexit
+import json
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import jax
+
+from byway import _native, _session
+from byway._patches import backend, interrupts, output, pacing
+from byway._session import BRIEFLY, FOR_EVER, NUMBER
+
+
+class _Calls(threading.local):
+    """Whether this thread has called colocated Python since its last `jax.effects_barrier`."""
+
+    are_pending = False
+
+
+colocated_calls = _Calls()
+
+
+def install() -> None:
+    # This runs before JAX's own handler, which drops the backends.
+    atexit.register(backend.silence_client)
+
+
+def clear_backends(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    if (client := backend.current()) is not None:
+        with suppress(_native.ClusterError):
+            _finish(client)
+        colocated_calls.are_pending = False
+    stock(*args, **kwargs)
+
+
+def block_until_ready(stock: Callable[..., None], self: Any) -> None:
+    """This is `jax.effects_barrier`, whose own wait does not look for Ctrl-C."""
+    if (client := backend.current()) is None:
+        return stock(self)
+    tokens = list(self.output_runtime_tokens.values())
+
+    def wait() -> None:
+        for token in tokens:
+            with suppress(jax.errors.JaxRuntimeError):
+                token.block_until_ready()
+
+    if tokens:
+        _session.interruptibly(wait)
+    stock(self)
+    if colocated_calls.are_pending:
+        backend.fence(client)
+        reply = backend.session_of(client).call("finish", FOR_EVER + NUMBER.pack(pacing.stream()))
+        colocated_calls.are_pending = False
+        if errors := json.loads(reply)[1]:
+            raise jax.errors.JaxRuntimeError("\n".join(errors))
+
+
+def _finish(client: Any) -> None:
+    """As anywhere else, it takes a second Ctrl-C to lose the work."""
+    drops = interrupts.drops
+    try:
+        _wait(client, "again" if interrupts.is_pending() else "twice")
+    except KeyboardInterrupt:
+        if interrupts.drops != drops:
+            raise
+        try:
+            _wait(client, "again")
+        except KeyboardInterrupt:
+            backend.session_of(client).call("mark")
+            interrupts.drop_queue(client)
+            raise
+
+
+def _wait(client: Any, presses: str) -> None:
+    backend.fence(client)
+    for patience in (BRIEFLY, FOR_EVER):
+        unfinished, errors = json.loads(backend.session_of(client).call("finish", patience))
+        output.drain()
+        for error in errors:
+            _session.say(f"a colocated call failed, and its result was never read: {error}")
+        if not unfinished:
+            return
+        _session.say(
+            f"waiting for the script's callbacks, colocated calls and saves ({unfinished} left). "
+            f"Press Ctrl-C {presses} to drop them."
+        )

@@ -1,0 +1,7 @@
+"""Orbax's handlers for `jax.Array`, which would pull every byte through the client."""
+
+from byway._checkpoints import handler
+
+
+def install() -> None:
+    handler.install()
