@@ -20,6 +20,9 @@ use crate::{gloo, hlo};
 /// A shard up to this size is copied sooner than it is borrowed.
 const COPIED_BYTES: usize = 16 << 10;
 
+/// From this size on, a shard that is donated never has two copies in memory.
+const MOVED_BYTES: usize = 16 << 20;
+
 pub struct JaxEngine {
     /// `None` only while it is being dropped.
     object: Option<Py<PyAny>>,
@@ -81,6 +84,13 @@ impl JaxEngine {
         args: impl PyCallArgs<'py>,
     ) -> PyResult<Bound<'py, PyAny>> {
         self.object.as_ref().expect("it is not being dropped").bind(py).call_method1(method, args)
+    }
+
+    fn adopt(&self, port: &Port, shards: &[(DeviceId, Bytes)], copy: bool) -> Result<Handle> {
+        let shards: Vec<_> =
+            shards.iter().map(|(device, bytes)| (device.0, SharedBytes(bytes.clone()))).collect();
+        let args = (memory::spec(&port.spec), &port.layout, shards, copy);
+        with_python(|py| self.call(py, "adopt", args).map(handle))
     }
 
     fn bind(&self, executable: &Py<PyAny>, signature: &Signature) -> Result<Handle> {
@@ -146,11 +156,30 @@ impl Engine for JaxEngine {
     }
 
     fn import(&self, port: &Port, shards: &[(DeviceId, Bytes)]) -> Result<Handle> {
-        let shards: Vec<_> =
-            shards.iter().map(|(device, bytes)| (device.0, SharedBytes(bytes.clone()))).collect();
-        with_python(|py| {
-            self.call(py, "adopt", (memory::spec(&port.spec), &port.layout, shards)).map(handle)
-        })
+        self.adopt(port, shards, false)
+    }
+
+    fn import_writable(
+        &self,
+        port: &Port,
+        shards: &[(DeviceId, Bytes)],
+        is_unread: Option<&dyn Fn() -> bool>,
+    ) -> Result<Handle> {
+        let is_large = is_dense(port) && port.spec.bytes() >= MOVED_BYTES;
+        let Some(is_unread) = is_unread.filter(|_| is_large && self.own_memory.is_none()) else {
+            return self.adopt(port, shards, true);
+        };
+        let devices = Vec::from_iter(shards.iter().map(|shard| shard.0.0));
+        let (array, addresses): (Py<PyAny>, Vec<usize>) = with_python(|py| {
+            self.call(py, "allocate", (memory::spec(&port.spec), devices))?.extract()
+        })?;
+        let copies = Vec::from_iter(shards.iter().map(|shard| &shard.1).zip(addresses));
+        memory::pour(&copies, is_unread());
+        Ok(Arc::new(array))
+    }
+
+    fn wait_for_import(&self, array: &Handle) -> Result<()> {
+        with_python(|py| object(array).call_method0(py, "block_until_ready").map(drop))
     }
 
     fn export(&self, port: &Port, array: &Handle, shard: usize) -> Result<Bytes> {

@@ -71,6 +71,8 @@ struct Aliases {
 
 #[derive(Message)]
 struct Alias {
+    #[prost(uint32, repeated, tag = "1")]
+    output_shape_index: Vec<u32>,
     #[prost(uint32, tag = "2")]
     parameter_number: u32,
 }
@@ -89,16 +91,20 @@ pub fn describe(module: &[u8], devices: usize, memories: &[String]) -> Result<Co
     let mut donated: Vec<u32> = aliases.iter().map(|alias| alias.parameter_number).collect();
     donated.sort_unstable();
     donated.dedup();
+    // A donated parameter is where its result will be.
+    let parameter = |(shape, number)| match aliases.iter().find(|a| a.parameter_number == number) {
+        Some(alias) => {
+            port(shape, memory(*alias.output_shape_index.first().unwrap_or(&0) as usize)?)
+        }
+        None => port(shape, MemoryKind::Device),
+    };
     let mut instructions =
         module.computations.iter().flat_map(|computation| &computation.instructions);
     let waits =
         |instruction: &Instruction| COLLECTIVES.iter().any(|c| instruction.opcode.starts_with(c));
     let signature = Signature {
         name: module.name,
-        parameters: parameters
-            .iter()
-            .map(|shape| port(shape, MemoryKind::Device))
-            .collect::<Result<_>>()?,
+        parameters: parameters.iter().zip(0..).map(parameter).collect::<Result<_>>()?,
         results: results
             .iter()
             .enumerate()

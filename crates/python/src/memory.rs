@@ -1,6 +1,8 @@
 //! Bytes that Rust and Python share without a copy.
 #![allow(unsafe_code)]
 
+use std::ptr;
+
 use bytes::Bytes;
 use byway_array::ShardSpec;
 use pyo3::buffer::PyUntypedBuffer;
@@ -59,4 +61,43 @@ pub fn view(array: &Bound<'_, PyAny>, _owner: impl Send + 'static, len: usize) -
     // It is the array's own memory, so it stays. Releasing it later would take the GIL.
     buffer.release(array.py());
     fits.then(|| Bytes::from_owner(Lent { _owner, address, len }))
+}
+
+/// Copies each shard to the address beside it, which must be that of as many bytes that nothing
+/// else uses. With `release`, nobody may read the shards afterwards: their pages go back to the
+/// system as they are copied, so that the memory in use hardly grows. Replicas may share theirs.
+pub fn pour(copies: &[(&Bytes, usize)], release: bool) {
+    const STEP: usize = 2 << 20;
+    let len = copies.first().map_or(0, |copy| copy.0.len());
+    for (_, address) in copies {
+        // SAFETY: the advice is only a hint.
+        unsafe { advise(*address, len, libc::MADV_HUGEPAGE) };
+    }
+    for start in (0..len).step_by(STEP) {
+        let range = start..len.min(start + STEP);
+        for (shard, address) in copies {
+            let part = &shard[range.clone()];
+            // SAFETY: the caller vouches for the target, which cannot overlap a shard.
+            unsafe { ptr::copy_nonoverlapping(part.as_ptr(), (address + start) as _, part.len()) };
+        }
+        for (shard, _) in copies.iter().filter(|_| release) {
+            // SAFETY: the caller vouches that these bytes are never read again.
+            unsafe { advise(shard.as_ptr().addr() + start, range.len(), libc::MADV_DONTNEED) };
+        }
+    }
+}
+
+/// Gives advice about the whole pages in a range.
+///
+/// # Safety
+///
+/// The advice must do no harm to whoever uses the range.
+unsafe fn advise(address: usize, len: usize, advice: i32) {
+    // SAFETY: it only reads a constant of the system.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let (start, end) = (address.next_multiple_of(page), (address + len) / page * page);
+    if start < end {
+        // SAFETY: the pages are inside the caller's range.
+        unsafe { libc::madvise(start as _, end - start, advice) };
+    }
 }

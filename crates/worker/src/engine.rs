@@ -82,6 +82,19 @@ pub trait Engine: Send + Sync {
     /// An array of these dense, row-major shards in the port's layout. The bytes never change.
     fn import(&self, port: &Port, shards: &[(DeviceId, Bytes)]) -> Result<Handle>;
 
+    /// Like [`import`](Self::import), but in the engine's own memory, which a launch overwrites in
+    /// place. If `is_unread` says that nobody else can read the shards any more, their pages may go
+    /// back to the system as they are copied, and the shards are then zeros.
+    fn import_writable(
+        &self,
+        port: &Port,
+        shards: &[(DeviceId, Bytes)],
+        is_unread: Option<&dyn Fn() -> bool>,
+    ) -> Result<Handle>;
+
+    /// Waits until an imported array no longer needs the host's bytes.
+    fn wait_for_import(&self, array: &Handle) -> Result<()>;
+
     /// The dense, row-major bytes of one shard of a finished array. They outlive the engine. Unless
     /// it has [`own_memory`](Self::own_memory) they may be the shard itself, which a launch that is
     /// given the array may overwrite.

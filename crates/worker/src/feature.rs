@@ -1,14 +1,16 @@
 //! Features: work other than XLA programs that runs where the shards are.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use byway_array::{DeviceId, ShardSpec};
 use byway_link::{Code, Error, OpId, Result, SessionId, WorkerId};
 use futures_util::future::BoxFuture;
 
+use crate::launch::Launcher;
 use crate::peers::Peers;
+use crate::slot::Slot;
 use crate::{Input, Setup, Store};
 
 /// The features of a worker, by the names that the server's plugins use.
@@ -28,6 +30,12 @@ pub trait Feature: Send + Sync {
     /// Runs once the engine is up. The worker takes no work before it has succeeded.
     fn prepare(self: Arc<Self>) -> BoxFuture<'static, Result<()>> {
         Box::pin(async { Ok(()) })
+    }
+
+    /// The shards, by input and device, that a task would read on the host and hold for long. If it
+    /// names them, it gets no others, and holds none in a device's own memory.
+    fn host_copies(&self, _body: &Bytes) -> Option<Vec<(usize, DeviceId)>> {
+        None
     }
 
     /// Does this worker's share of a task, whose inputs are ready. The future is dropped if the
@@ -62,6 +70,8 @@ pub struct Context {
     pub inputs: Vec<Input>,
     /// What it must make.
     pub outputs: Vec<Output>,
+    /// A way to make outputs one by one.
+    pub sinks: Sinks,
     pub(crate) peers: Arc<Peers>,
     pub(crate) _turn: Option<crate::tasks::Turn>,
 }
@@ -75,11 +85,18 @@ pub struct Output {
     pub spec: ShardSpec,
 }
 
+/// Takes a task's outputs while it is still running.
+#[derive(Clone)]
+pub struct Sinks {
+    pub(crate) slots: Arc<[Weak<Slot>]>,
+    pub(crate) launcher: Arc<Launcher>,
+}
+
 /// What a task has made.
 #[derive(Debug, Default)]
 pub struct Outcome {
     /// For each output, the dense, row-major bytes of each shard. The engine adopts those of an
-    /// [`AlignedBuf`](byway_link::AlignedBuf) without a copy.
+    /// [`AlignedBuf`](byway_link::AlignedBuf) without a copy. One that went to [`Sinks`] is empty.
     pub outputs: Vec<Vec<Bytes>>,
     /// A message for the plugin's final step.
     pub reply: Bytes,
@@ -98,6 +115,27 @@ impl Context {
         let piece = self.peers.fetch(from, self.op, tag).await?;
         span.stat("bytes", || piece.len() as u64);
         Ok(piece)
+    }
+}
+
+impl Sinks {
+    /// Whether outputs leave the host's memory.
+    pub fn move_to_devices(&self) -> bool {
+        self.launcher.table.meter.has_own_memory
+    }
+
+    /// Gives an output its shards, whose memory nothing else refers to. If its devices have memory
+    /// of their own, it is there when this returns. Blocks.
+    pub fn put(&self, output: usize, shards: Vec<Bytes>) -> Result<()> {
+        let slot = self.slots.get(output).and_then(Weak::upgrade);
+        let Some(slot) = slot.filter(|slot| !slot.devices.is_empty()) else { return Ok(()) };
+        crate::tasks::check_shards(&slot, &shards)?;
+        slot.fill_exclusive(shards);
+        if !slot.is_on_device() {
+            return Ok(());
+        }
+        let engine = self.launcher.epochs.engine();
+        engine.wait_for_import(&slot.array(&engine)?)
     }
 }
 

@@ -9,6 +9,7 @@ mod engine;
 mod epochs;
 mod feature;
 mod hash;
+mod host_copies;
 mod host_io;
 mod join;
 mod launch;
@@ -41,7 +42,7 @@ use crate::node::Node;
 
 pub use checkpoint::{CHECKPOINT, Checkpoints};
 pub use engine::{Engine, Handle, Platform, Setup, Started};
-pub use feature::{Context, Feature, Features, Outcome, Output, blocking};
+pub use feature::{Context, Feature, Features, Outcome, Output, Sinks, blocking};
 pub use hash::Hasher;
 pub use reduction::Reduction;
 pub use store::Store;

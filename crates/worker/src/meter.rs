@@ -10,8 +10,10 @@ pub struct Meter {
     used: Box<[AtomicU64]>,
     /// What has been subtracted since it was last taken.
     released: AtomicU64,
+    /// The bytes of all the donated arguments that had to be copied.
+    duplicated: AtomicU64,
     pub limit: u64,
-    has_own_memory: bool,
+    pub has_own_memory: bool,
 }
 
 impl Meter {
@@ -21,6 +23,7 @@ impl Meter {
             first_device: devices.start,
             used: devices.map(|_| 0.into()).collect(),
             released: 0.into(),
+            duplicated: 0.into(),
             limit: limit.min(own_memory.unwrap_or(limit)),
             has_own_memory: own_memory.is_some(),
         }
@@ -65,6 +68,14 @@ impl Meter {
     /// Whether at least so many bytes were released since this last said so.
     pub fn take_released(&self, least: u64) -> bool {
         self.released.fetch_update(Relaxed, Relaxed, |bytes| (bytes >= least).then_some(0)).is_ok()
+    }
+
+    pub fn count_duplicate(&self, bytes: u64) {
+        self.duplicated.fetch_add(bytes, Relaxed);
+    }
+
+    pub fn duplicated(&self) -> u64 {
+        self.duplicated.load(Relaxed)
     }
 
     pub fn by_device(&self) -> Vec<u64> {

@@ -9,6 +9,7 @@ use byway_link::{
 };
 
 use crate::epochs::Epochs;
+use crate::host_copies::HostCopies;
 use crate::host_io::Offers;
 use crate::launch::{Job, Launcher};
 use crate::meter::Meter;
@@ -24,6 +25,7 @@ pub struct Node {
     pub peers: Arc<Peers>,
     pub tasks: Tasks,
     pub offers: Offers,
+    pub host_copies: HostCopies,
     features: Features,
 }
 
@@ -51,6 +53,7 @@ impl Node {
         }
         let table = Table::new(Meter::new(devices, memory, epochs.engine().own_memory()));
         let node = Self {
+            host_copies: HostCopies::new(epochs.platform.clone()),
             launcher: Launcher::start(epochs, table, uplink.clone()),
             peers: Arc::new(Peers::new(uplink.clone(), credentials)),
             tasks: Tasks::default(),
@@ -102,7 +105,7 @@ impl Node {
             }
             Command::Load(id, program) => {
                 let devices = launcher.table.local(&program.source.devices);
-                launcher.programs.add(id, program, devices);
+                launcher.programs.add(id, program, devices, &launcher.table.meter);
             }
             Command::Unload(id) => {
                 launcher.programs.remove(id);
@@ -177,6 +180,10 @@ impl Node {
                         .features
                         .values()
                         .flat_map(|feature| feature.counters())
+                        .chain([(
+                            "duplicated_bytes".into(),
+                            launcher.table.meter.duplicated() as f64,
+                        )])
                         .collect(),
                 }))
             }

@@ -9,6 +9,7 @@ use byway_spans::Track;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use crate::meter::Meter;
 use crate::slot::Resident;
 use crate::{Engine, Handle};
 
@@ -32,9 +33,15 @@ pub struct Known {
 }
 
 impl Programs {
-    pub fn add(&self, id: ProgramId, program: Arc<Program>, devices: Arc<[DeviceId]>) {
+    pub fn add(
+        &self,
+        id: ProgramId,
+        program: Arc<Program>,
+        devices: Arc<[DeviceId]>,
+        meter: &Meter,
+    ) {
         let signature = &program.signature;
-        let size = |port: &Port| port.spec.bytes() as u64;
+        let size = |port: &Port| meter.cost(&port.spec);
         let made =
             signature.results.iter().map(size).fold(signature.scratch_bytes, u64::saturating_add);
         let donated =

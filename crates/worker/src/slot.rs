@@ -3,18 +3,26 @@
 //! A value lives in an engine, in plain bytes, or both. Uploads and transfers make bytes, which the
 //! engine adopts at their first launch; when the epoch changes, values leave the old engine as bytes.
 //! An engine with memory of its own holds a value alone, and its readers get copies.
+//!
+//! XLA never overwrites memory that it has adopted, so bytes that are donated move into its own.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use bytes::Bytes;
-use byway_array::DeviceId;
+use byway_array::{DeviceId, MemoryKind, ShardSpec};
 use byway_link::{Error, Port, Result};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, RwLock};
 use tokio::sync::Notify;
 
+use crate::host_copies::HostCopy;
 use crate::meter::Meter;
 use crate::{Engine, Handle};
+
+/// Read by a thread that holds slots only to give them their values. A launch that sees a value at
+/// once waits for it, rather than take that thread for a reader and copy a donated argument.
+pub static SETTLING: RwLock<()> = RwLock::new(());
 
 pub struct Slot {
     /// The devices of its shards on this worker, in the buffer's order.
@@ -27,6 +35,8 @@ pub struct Slot {
     pin: Arc<()>,
     /// The copies of its shards that are being read, which other readers share.
     copies: Mutex<Vec<(usize, Weak<Bytes>)>>,
+    /// The copies to the host that have been asked for, and may not have been made.
+    host_copies: Mutex<Vec<Weak<HostCopy>>>,
     meter: Arc<Meter>,
     /// What each shard counts for.
     cost: u64,
@@ -42,13 +52,22 @@ enum State {
         bytes: Option<Vec<Bytes>>,
         /// The engine's [view](Engine::view) of it.
         view: Option<Bytes>,
+        /// Set if the memory of `bytes` was made for this slot alone.
+        exclusive: Option<Exclusive>,
     },
     Failed(Error),
 }
 
+/// The same bytes once more, and a token that lives as long as any clone of the others.
+#[derive(Clone)]
+struct Exclusive {
+    shards: Vec<Bytes>,
+    readers: Weak<()>,
+}
+
 impl State {
     fn ready(resident: Option<Resident>, bytes: Option<Vec<Bytes>>) -> Self {
-        Self::Ready { resident, bytes, view: None }
+        Self::Ready { resident, bytes, view: None, exclusive: None }
     }
 }
 
@@ -87,6 +106,13 @@ impl Slot {
         Self::with_pin(devices, self.port.clone(), self.meter.clone(), self.pin.clone())
     }
 
+    /// An empty slot in host memory, for a copy of one of this one's shards.
+    pub fn on_host(&self, shard: usize) -> Arc<Self> {
+        let spec = ShardSpec { memory: MemoryKind::UnpinnedHost, ..self.port.spec.clone() };
+        let port = Arc::new(Port { spec, layout: None });
+        Self::new(Arc::new([self.devices[shard]]), port, self.meter.clone())
+    }
+
     fn with_pin(
         devices: Arc<[DeviceId]>,
         port: Arc<Port>,
@@ -94,13 +120,44 @@ impl Slot {
         pin: Arc<()>,
     ) -> Arc<Self> {
         let (state, changed, settled) = (Mutex::new(State::Pending), Condvar::new(), Notify::new());
-        let ((copies, charged), cost) = (Default::default(), meter.cost(&port.spec));
-        Arc::new(Self { devices, port, state, changed, settled, pin, copies, meter, cost, charged })
+        let ((copies, host_copies, charged), cost) = (Default::default(), meter.cost(&port.spec));
+        Arc::new(Self {
+            devices,
+            port,
+            state,
+            changed,
+            settled,
+            pin,
+            copies,
+            host_copies,
+            meter,
+            cost,
+            charged,
+        })
     }
 
     /// The size of all its shards.
     pub fn bytes(&self) -> u64 {
         (self.port.spec.bytes() as u64).saturating_mul(self.devices.len() as u64)
+    }
+
+    /// What it takes of the budget.
+    pub fn cost(&self) -> u64 {
+        self.cost.saturating_mul(self.devices.len() as u64)
+    }
+
+    /// Whether it belongs in memory that is a device's own.
+    pub fn is_on_device(&self) -> bool {
+        self.meter.has_own_memory && self.port.spec.memory == MemoryKind::Device
+    }
+
+    /// Whether it has its value as plain bytes.
+    pub fn has_bytes(&self) -> bool {
+        matches!(*self.state.lock(), State::Ready { bytes: Some(_), .. })
+    }
+
+    pub fn is_ready(&self) -> bool {
+        matches!(*self.state.lock(), State::Ready { .. })
     }
 
     /// Counts it against the budget from now until it is dropped.
@@ -110,9 +167,21 @@ impl Slot {
         }
     }
 
-    /// Whether someone reads the engine's memory of it.
+    /// Whether someone reads the memory that a launch would overwrite if it were donated.
     pub fn is_pinned(&self) -> bool {
-        Arc::strong_count(&self.pin) > 1
+        Arc::strong_count(&self.pin) > 1 && !self.has_bytes()
+    }
+
+    pub fn expect_host_copy(&self, copy: &Arc<HostCopy>) {
+        let mut copies = self.host_copies.lock();
+        copies.retain(|copy| copy.strong_count() > 0);
+        copies.push(Arc::downgrade(copy));
+    }
+
+    /// Returns once no copy to the host holds it. Blocks.
+    pub fn finish_host_copies(&self) {
+        let copies = std::mem::take(&mut *self.host_copies.lock());
+        copies.iter().filter_map(Weak::upgrade).for_each(|copy| copy.finish());
     }
 
     pub fn start(&self, resident: Resident) {
@@ -123,12 +192,22 @@ impl Slot {
     /// Takes the result of a launch that has ended, and notes where its bytes are.
     pub fn finish(&self, resident: Resident) {
         let view = self.view(&resident);
-        self.set(State::Ready { resident: Some(resident), bytes: None, view });
+        self.set(State::Ready { resident: Some(resident), bytes: None, view, exclusive: None });
     }
 
     /// Gives it one dense, row-major shard for each device.
     pub fn fill(&self, shards: Vec<Bytes>) {
         self.set(State::ready(None, Some(shards)));
+    }
+
+    /// Like [`fill`](Self::fill), for memory that nothing else refers to. Replicas may share it.
+    pub fn fill_exclusive(&self, shards: Vec<Bytes>) {
+        let token = Arc::new(());
+        let track =
+            |bytes: &Bytes| Bytes::from_owner(Pinned { bytes: bytes.clone(), _pin: token.clone() });
+        let bytes = Some(shards.iter().map(track).collect());
+        let exclusive = Some(Exclusive { shards, readers: Arc::downgrade(&token) });
+        self.set(State::Ready { resident: None, bytes, view: None, exclusive });
     }
 
     /// Ends a launch's result, or fails any slot that has no value yet.
@@ -211,12 +290,49 @@ impl Slot {
             return Ok(resident.array);
         }
         let bytes = self.read_all()?;
-        let shards: Vec<_> = self.devices.iter().copied().zip(bytes.iter().cloned()).collect();
-        let array = engine.import(&self.port, &shards)?;
+        let array = engine.import(&self.port, &self.by_device(&bytes))?;
         let resident = Some(Resident { engine: engine.clone(), array: array.clone() });
         // An array that was rearranged for a layout cannot be exported again.
         let is_moved = engine.own_memory().is_some() && self.port.layout.is_none();
-        self.update(|_| Some(State::ready(resident, (!is_moved).then_some(bytes))));
+        self.update(|state| match state {
+            State::Ready { exclusive, .. } if !is_moved => {
+                let exclusive = exclusive.clone();
+                Some(State::Ready { resident, bytes: Some(bytes), view: None, exclusive })
+            }
+            _ => Some(State::ready(resident, None)),
+        });
+        Ok(array)
+    }
+
+    /// Like [`array`](Self::array), for a launch that alone holds it and will overwrite it. `drain`
+    /// waits for earlier launches, and frees what they held. Blocks.
+    pub fn donate(&self, engine: &Arc<dyn Engine>, drain: &dyn Fn()) -> Result<Handle> {
+        let (shards, readers) = match &*self.state.lock() {
+            State::Ready { exclusive: Some(Exclusive { shards, readers }), .. } => {
+                (Some(shards.clone()), Some(readers.clone()))
+            }
+            State::Ready { bytes, .. } => (bytes.clone(), None),
+            _ => (None, None),
+        };
+        let Some(shards) = shards.filter(|_| engine.own_memory().is_none()) else {
+            return self.array(engine);
+        };
+        let was_lent = self.resident().is_some();
+        self.update(|_| Some(State::ready(None, Some(shards.clone()))));
+        let is_unread = readers.map(|readers| {
+            move || {
+                // XLA lets go of an argument a moment after its launch has ended.
+                for pause in (0..5).filter(|_| was_lent && readers.strong_count() > 0) {
+                    std::thread::sleep(Duration::from_millis(pause * pause));
+                    drain();
+                }
+                readers.strong_count() == 0
+            }
+        });
+        let is_unread = is_unread.as_ref().map(|is_unread| is_unread as _);
+        let array = engine.import_writable(&self.port, &self.by_device(&shards), is_unread)?;
+        let resident = Some(Resident { engine: engine.clone(), array: array.clone() });
+        self.update(|_| Some(State::ready(resident, self.port.layout.as_ref().map(|_| shards))));
         Ok(array)
     }
 
@@ -261,6 +377,10 @@ impl Slot {
         copies.retain(|(_, copy)| copy.strong_count() > 0);
         copies.push((shard, Arc::downgrade(&copy)));
         Ok(copy)
+    }
+
+    fn by_device(&self, shards: &[Bytes]) -> Vec<(DeviceId, Bytes)> {
+        self.devices.iter().copied().zip(shards.iter().cloned()).collect()
     }
 
     fn read_all(&self) -> Result<Vec<Bytes>> {

@@ -4,20 +4,23 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
-use byway_array::DType;
-use byway_link::{Code, Error, Inbox, Loan, NewBuffer, OpId, Port, Result, SessionId, Task, Work};
+use bytes::Bytes;
+use byway_array::{DType, DeviceId};
+use byway_link::{
+    Code, Error, Inbox, Loan, NewBuffer, OpId, Origin, Port, Result, SessionId, Task, Work,
+};
 use byway_spans::{Scope, Track};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::oneshot;
 
 use crate::host_io::{self, Arrivals, Chunk, Intake};
 use crate::node::Node;
-use crate::slot::Slot;
+use crate::slot::{SETTLING, Slot};
 use crate::ticket::Ticket;
-use crate::{Context, Outcome, Output, transfer};
+use crate::{Context, Input, Outcome, Output, Sinks, transfer};
 
 #[derive(Default)]
 pub struct Tasks {
@@ -118,6 +121,7 @@ impl Node {
         let ticket =
             Ticket::new(op, slots.iter().map(Arc::downgrade).collect(), self.uplink.clone());
         let inputs = match inputs.iter().map(|input| table.input(input)).collect() {
+            Ok(inputs) if table.meter.has_own_memory => self.off_devices(inputs, &work, &slots),
             Ok(inputs) => inputs,
             Err(error) => return ticket.fail(self.uplink.blame("a task", error)),
         };
@@ -131,6 +135,10 @@ impl Node {
             worker: self.uplink.worker(),
             inputs,
             outputs: slots.iter().map(output).collect(),
+            sinks: Sinks {
+                slots: ticket.outputs.as_slice().into(),
+                launcher: self.launcher.clone(),
+            },
             peers: self.peers.clone(),
             _turn: match work {
                 Work::Feature { lane: Some(lane), .. } => Some(self.tasks.turn(session, lane)),
@@ -138,17 +146,19 @@ impl Node {
             },
         };
         let (intake, fed) = matches!(work, Work::Upload { .. }).then(Intake::new).unzip();
+        let fill = if intake.is_some() { Slot::fill_exclusive } else { Slot::fill };
         let (node, answer) = (self.clone(), ticket.clone());
         let running = tokio::spawn(async move {
             let run = std::panic::AssertUnwindSafe(node.run_task(context, work, &slots, fed));
             let panicked = |_| Err(Error::new(Code::Unknown, "a bug in byway: a task panicked"));
             match run.catch_unwind().await.unwrap_or_else(panicked) {
                 Ok(outcome) => {
-                    // A launch that takes a result at once may overwrite it only if we have let go.
+                    let settling = SETTLING.read();
                     slots
                         .into_iter()
                         .zip(outcome.outputs)
-                        .for_each(|(slot, shards)| slot.fill(shards));
+                        .for_each(|(slot, shards)| fill(&slot, shards));
+                    drop(settling);
                     answer.succeed(Duration::ZERO, &outcome.reply);
                 }
                 Err(error) => answer.fail(error),
@@ -161,6 +171,27 @@ impl Node {
             .running
             .lock()
             .insert(op, Running { ticket, abort: running.abort_handle(), intake });
+    }
+
+    /// Gives a task copies on the host, if all it does with its inputs is to take them there.
+    fn off_devices(&self, inputs: Vec<Input>, work: &Work, outputs: &[Arc<Slot>]) -> Vec<Input> {
+        let wanted: Option<FxHashSet<(usize, DeviceId)>> = match work {
+            Work::Feature { name, body, .. } => {
+                self.feature(name).ok().and_then(|f| f.host_copies(body)).map(FxHashSet::from_iter)
+            }
+            Work::Transfer { sends, builds } if !outputs.iter().any(|slot| slot.is_on_device()) => {
+                let pieces = builds.iter().flat_map(|build| &build.pieces);
+                let kept = pieces.filter_map(|(origin, _)| match origin {
+                    Origin::Local { device, .. } => Some(*device),
+                    Origin::Remote { .. } => None,
+                });
+                Some(kept.chain(sends.iter().map(|send| send.device)).map(|d| (0, d)).collect())
+            }
+            _ => None,
+        };
+        let Some(wanted) = wanted else { return inputs };
+        let copy = |(n, input)| self.host_copies.of(input, |device| wanted.contains(&(n, device)));
+        inputs.iter().enumerate().map(copy).collect()
     }
 
     async fn run_task(
@@ -197,7 +228,7 @@ impl Node {
             (Work::Upload { .. }, None) => unreachable!("an upload has a channel"),
         };
         let checked = async {
-            let bytes = slots.iter().map(|slot| slot.bytes()).fold(0, u64::saturating_add);
+            let bytes = slots.iter().map(|slot| slot.cost()).fold(0, u64::saturating_add);
             self.launcher.table.meter.admit(bytes)?;
             slots.iter().for_each(|slot| slot.charge());
             check(work.await?, slots)
@@ -224,15 +255,23 @@ fn span(task: &Context, work: &Work, outputs: &[Arc<Slot>]) -> Scope {
     span
 }
 
-/// The engine would read past the end of a shard that is too short.
 fn check(outcome: Outcome, slots: &[Arc<Slot>]) -> Result<Outcome> {
-    let fits = |(slot, shards): (&Arc<Slot>, &Vec<bytes::Bytes>)| {
-        let spec = &slot.port.spec;
-        shards.len() == slot.devices.len()
-            && (spec.dtype == DType::String || shards.iter().all(|s| s.len() == spec.bytes()))
-    };
-    match outcome.outputs.len() == slots.len() && slots.iter().zip(&outcome.outputs).all(fits) {
-        true => Ok(outcome),
-        false => Err(Error::invalid("its results do not have the declared types")),
+    if outcome.outputs.len() != slots.len() {
+        return Err(mistyped());
     }
+    for (slot, shards) in slots.iter().zip(&outcome.outputs).filter(|(slot, _)| !slot.is_ready()) {
+        check_shards(slot, shards)?;
+    }
+    Ok(outcome)
+}
+
+/// The engine would read past the end of a shard that is too short.
+pub fn check_shards(slot: &Slot, shards: &[Bytes]) -> Result<()> {
+    let spec = &slot.port.spec;
+    let fit = spec.dtype == DType::String || shards.iter().all(|s| s.len() == spec.bytes());
+    if fit && shards.len() == slot.devices.len() { Ok(()) } else { Err(mistyped()) }
+}
+
+fn mistyped() -> Error {
+    Error::invalid("its results do not have the declared types")
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use byway_link::{Error, OpId, Report};
 
 use crate::Uplink;
-use crate::slot::Slot;
+use crate::slot::{SETTLING, Slot};
 
 pub struct Ticket {
     pub op: OpId,
@@ -42,6 +42,7 @@ impl Ticket {
         if is_first {
             byway_spans::leave(self.op.0);
             self.uplink.team().answer(self.op, report, reply);
+            let _settling = SETTLING.read();
             self.outputs.iter().filter_map(Weak::upgrade).for_each(|slot| slot.settle(error));
         }
         is_first

@@ -25,6 +25,7 @@ from jax._src.lax import linalg
 from jax._src.sharding_impls import GSPMDSharding
 from jax.core import ShapedArray
 from jaxlib import _jax, cpu_sparse, xla_client
+from jaxlib.mlir import ir
 
 from byway import _buffer_callbacks, _native
 from byway._proxy import bypassing_proxy
@@ -43,6 +44,15 @@ _PATIENT_FLAGS = (
     "--xla_cpu_collective_call_warn_stuck_timeout_seconds=604800",
     "--xla_cpu_collective_call_terminate_timeout_seconds=604800",
 )
+
+# XLA's CPU client has no `AllocateBuffer`, so a callback that writes nothing stands in for it.
+_ALLOCATOR = """
+func.func @main() -> (tensor<{size}xui8> {{mhlo.memory_kind = "{memory}"}}) {{
+  %0 = stablehlo.custom_call @xla_buffer_python_cpu_callback()
+    {{api_version = 4 : i32, backend_config = {{index = 0 : ui64}}}} : () -> tensor<{size}xui8>
+  return %0 : tensor<{size}xui8>
+}}
+"""
 
 _REPLICATED = xla_client.HloSharding.replicate()
 
@@ -155,6 +165,7 @@ class Engine:
         # What callbacks have raised since the last launch began.
         self._failures: list[str] = []
         self._sharding = functools.lru_cache(maxsize=1024)(_replicated)
+        self._allocator = functools.lru_cache(maxsize=256)(self._compile_allocator)
 
     def info(self) -> tuple[str, str, str, str]:
         client = self._client
@@ -211,7 +222,11 @@ class Engine:
         return program.executable.get_hlo_text(), [(name, float(cost)) for name, cost in costs]
 
     def adopt(
-        self, spec: Spec, layout: list[int] | None, data: list[tuple[int, _native.SharedBytes]]
+        self,
+        spec: Spec,
+        layout: list[int] | None,
+        data: list[tuple[int, _native.SharedBytes]],
+        copy: bool,
     ) -> Any:
         aval, parts = _aval(spec), []
         # One at a time: under a sharding that claims to be replicated, all would get the first.
@@ -220,8 +235,22 @@ class Engine:
             if layout is not None:
                 value = self._arrange(value, layout)
             sharding = self._sharding(devices, spec[2])
-            parts.append(_jax.batched_device_put(aval, sharding, [value], devices, enable_x64=True))
+            parts.append(
+                _jax.batched_device_put(
+                    aval, sharding, [value], devices, force_copy=copy, enable_x64=True
+                )
+            )
         return self._join(aval, parts)
+
+    def allocate(self, spec: Spec, devices: list[int]) -> tuple[Any, list[int]]:
+        """An array whose memory is XLA's own and still untouched, and the address of each shard."""
+        aval, parts = _aval(spec), []
+        for device in devices:
+            program = self._allocator(device, aval.size * aval.dtype.itemsize, spec[2])
+            ((memory,),) = program.execute_sharded([]).disassemble_into_single_device_arrays()
+            sharding = self._sharding((self._devices[device],), spec[2])
+            parts.append(memory.block_until_ready()._rewrap_with_aval_and_sharding(aval, sharding))
+        return self._join(aval, parts), [part.unsafe_buffer_pointer() for part in parts]
 
     def lend(self, array: Any, index: int, spec: Spec, is_dense: bool) -> Loan:
         shard = array._arrays[index]
@@ -283,6 +312,13 @@ class Engine:
 
     def _device_list(self, source: Source) -> Any:
         return _jax.DeviceList(tuple(self._devices[device] for device in source[2]))
+
+    def _compile_allocator(self, device: int, size: int, memory: str) -> Any:
+        devices, options = _jax.DeviceList((self._devices[device],)), _jax.CompileOptions()
+        options.device_assignment = _jax.DeviceAssignment.create(np.array([[devices[0].id]]))
+        with mlir.make_ir_context():
+            module = ir.Module.parse(_ALLOCATOR.format(size=size, memory=memory))
+            return self._client.compile_and_load(module, devices, options, [lambda *_: None])
 
     def _compile(self, source: Source, callbacks: Sequence[Callable[..., Any]]) -> Any:
         module, serialized, _, replicas = source

@@ -164,6 +164,16 @@ class Engine(engine.Engine):
         program.unfinished = self._unfinished
         return program  # type: ignore[no-any-return]
 
+    def adopt(
+        self,
+        spec: Spec,
+        layout: list[int] | None,
+        data: list[tuple[int, _native.SharedBytes]],
+        copy: bool,
+    ) -> Any:
+        # A plugin whose devices are CPUs would only borrow the bytes, and copy them when donated.
+        return super().adopt(spec, layout, data, copy or self._client.platform == "cpu")
+
     def lend(self, array: Any, index: int, spec: Spec, is_dense: bool) -> Loan:
         shard = array._arrays[index]
         shard.block_until_ready()

@@ -2,49 +2,97 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+use byway_array::{DeviceId, MemoryKind};
 use byway_link::{Port, Result};
 
+use crate::meter::Meter;
 use crate::programs::Known;
+use crate::slot::{SETTLING, Slot};
 use crate::table::{Input, Picks, missing};
 use crate::{Engine, Handle};
 
 /// One array for each parameter. A donated one is a copy if anyone else still needs its memory.
-pub fn gather(engine: &Arc<dyn Engine>, known: &Known, args: &[Input]) -> Result<Vec<Handle>> {
+/// Fails unless the budget has room for the launch and for all such copies.
+pub fn gather(
+    engine: &Arc<dyn Engine>,
+    known: &Known,
+    args: &[Input],
+    meter: &Meter,
+    drain: &dyn Fn(),
+) -> Result<Vec<Handle>> {
     let signature = &known.program.signature;
+    let mut needed = known.growth;
+    meter.admit(needed)?;
     let mut donated = signature.donated.iter().peekable();
     let mut arrays = Vec::with_capacity(args.len());
     for ((arg, port), index) in args.iter().zip(&signature.parameters).zip(0..) {
         if arg.shards().count() != known.devices.len() {
             return Err(missing());
         }
-        let array = array(engine, port, arg)?;
-        let must_copy = donated.next_if_eq(&&index).is_some() && is_shared(arg);
-        arrays.push(if must_copy { engine.duplicate(&array)? } else { array });
+        let is_donated = donated.next_if_eq(&&index).is_some();
+        let copied = meter.cost(&port.spec).saturating_mul(known.devices.len() as u64);
+        let mut admit_copy = |why: &str| {
+            needed = needed.saturating_add(copied);
+            meter.admit(needed).map_err(|e| e.context(format_args!("argument {index} {why}")))
+        };
+        arrays.push(if arg.shards().any(|(slot, _)| slot.port.layout != port.layout) {
+            admit_copy("is copied into another layout")?;
+            engine.import(port, &read(arg)?)?
+        } else if !is_donated {
+            array(engine, port, arg, &|slot| slot.array(engine))?
+        } else if is_shared(arg) {
+            admit_copy("is donated, but copied since a save or another array still needs it")?;
+            meter.count_duplicate(copied);
+            duplicate(engine, port, arg)?
+        } else {
+            array(engine, port, arg, &|slot| slot.donate(engine, drain))?
+        });
     }
     Ok(arrays)
 }
 
-fn array(engine: &Arc<dyn Engine>, port: &Port, arg: &Input) -> Result<Handle> {
-    if arg.shards().any(|(slot, _)| slot.port.layout != port.layout) {
-        let shards = arg.shards().map(|(slot, shard)| Ok((slot.devices[shard], slot.read(shard)?)));
-        return engine.import(port, &shards.collect::<Result<Vec<_>>>()?);
-    }
+fn array(
+    engine: &Arc<dyn Engine>,
+    port: &Port,
+    arg: &Input,
+    of: &dyn Fn(&Slot) -> Result<Handle>,
+) -> Result<Handle> {
     match &arg.0 {
-        Picks::Whole(slot) => slot.array(engine),
+        Picks::Whole(slot) => of(slot),
         Picks::Some(picks) => {
-            let shards = picks.iter().map(|(slot, shard)| Ok((slot.array(engine)?, *shard)));
+            let shards = picks.iter().map(|(slot, shard)| Ok((of(slot)?, *shard)));
             engine.assemble(&port.spec, &shards.collect::<Result<Vec<_>>>()?)
         }
     }
 }
 
-/// Whether the table, a task, another argument or a reader of its bytes holds one of its slots.
+/// Bytes are copied straight into the engine. So is a result in host memory, which XLA's CPU
+/// client refuses to copy because its layout names a memory space.
+fn duplicate(engine: &Arc<dyn Engine>, port: &Port, arg: &Input) -> Result<Handle> {
+    match port.spec.memory != MemoryKind::Device || arg.shards().all(|s| s.0.has_bytes()) {
+        true => engine.import_writable(port, &read(arg)?, None),
+        false => engine.duplicate(&array(engine, port, arg, &|slot| slot.array(engine))?),
+    }
+}
+
+fn read(arg: &Input) -> Result<Vec<(DeviceId, Bytes)>> {
+    arg.shards().map(|(slot, shard)| Ok((slot.devices[shard], slot.read(shard)?))).collect()
+}
+
+/// Whether the table, a task, another argument or a reader of its bytes holds one of its slots,
+/// once the copies to the host that are due have been made. Blocks.
 fn is_shared(arg: &Input) -> bool {
-    match &arg.0 {
-        Picks::Whole(slot) => slot.is_pinned() || Arc::strong_count(slot) > 1,
+    let is_held = |slot: &Arc<Slot>, own: usize| slot.is_pinned() || Arc::strong_count(slot) > own;
+    let is_shared = || match &arg.0 {
+        Picks::Whole(slot) => is_held(slot, 1),
         Picks::Some(picks) => picks.iter().any(|(slot, _)| {
-            let own = picks.iter().filter(|pick| Arc::ptr_eq(&pick.0, slot)).count();
-            slot.is_pinned() || Arc::strong_count(slot) > own
+            is_held(slot, picks.iter().filter(|pick| Arc::ptr_eq(&pick.0, slot)).count())
         }),
+    };
+    is_shared() && {
+        arg.shards().for_each(|(slot, _)| slot.finish_host_copies());
+        let _settled = SETTLING.write();
+        is_shared()
     }
 }

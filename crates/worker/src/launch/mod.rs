@@ -22,6 +22,8 @@ use crate::table::{Input, Table};
 use crate::ticket::Ticket;
 use crate::{Engine, Handle, Uplink};
 
+pub use completion::spawn;
+
 /// How often a collective launch is checked for a device that has failed on its own.
 const CHECK_EVERY: Duration = Duration::from_millis(50);
 
@@ -255,10 +257,15 @@ impl Launcher {
     }
 
     fn prepare(&self, engine: &Arc<dyn Engine>, job: &Job) -> Result<(Handle, Vec<Handle>)> {
+        let drain = || {
+            self.completion.drain();
+            self.epochs.platform.tidy();
+        };
         let prepare = || {
-            self.table.meter.admit(job.program.growth)?;
             let program = self.programs.load(engine, &job.program)?;
-            Ok((program, arguments::gather(engine, &job.program, &job.args)?))
+            let args =
+                arguments::gather(engine, &job.program, &job.args, &self.table.meter, &drain)?;
+            Ok((program, args))
         };
         prepare().map_err(|error| self.blame(job, error))
     }
