@@ -23,7 +23,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let at = bytes.windows(PARTING.len()).position(|window| window == PARTING);
     let (head, rest) =
         at.map_or((bytes, &[][..]), |at| (&bytes[..at], &bytes[at + PARTING.len()..]));
-    match choice % 8 {
+    match choice.wrapping_sub(b'0') % 10 {
         0 => load(Source::Zarr, &[(".zarray", head), ("0", rest), ("c/0", rest)]),
         1 => load(Source::Safetensors, &[("model.safetensors", &safetensors(head, rest))]),
         2 => {
@@ -41,15 +41,15 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
             let process = Process { name: "worker".into(), clock: Clock::default() };
             let _ = byway_profile::compose(&process, bytes.to_vec().into(), Vec::new(), &[]);
         }
+        8 => frames(head, rest),
+        9 => verify(&[("_METADATA", head), ("_BYWAY_CHECKSUMS", rest)]),
         _ => drop(byway_profile::Options::from_json(bytes).map(|options| options.limit())),
     }
 });
 
 /// Reads the nameless array of a folder with these files as four floats.
 fn load(source: Source, files: &[(&str, &[u8])]) {
-    let folder = TempDir::new_in(&*ROOT).unwrap();
-    std::fs::create_dir(folder.path().join("c")).unwrap();
-    files.iter().for_each(|(name, bytes)| std::fs::write(folder.path().join(name), bytes).unwrap());
+    let folder = folder(files);
     let shape = Shape::new(vec![4]).unwrap();
     let shards = vec![Region::whole(&shape)];
     let wanted = Wanted { name: String::new(), dtype: DType::F32, shape, resize: true, shards };
@@ -59,6 +59,27 @@ fn load(source: Source, files: &[(&str, &[u8])]) {
     {
         assert_eq!(arrays[0][0].len(), 16);
     }
+}
+
+fn verify(files: &[(&str, &[u8])]) {
+    let _ = byway_checkpoint::verify(folder(files).path().to_str().unwrap());
+}
+
+fn folder(files: &[(&str, &[u8])]) -> TempDir {
+    let folder = TempDir::new_in(&*ROOT).unwrap();
+    std::fs::create_dir(folder.path().join("c")).unwrap();
+    files.iter().for_each(|(name, bytes)| std::fs::write(folder.path().join(name), bytes).unwrap());
+    folder
+}
+
+/// Two chunks of eight bytes, the first of them behind the header of a frame of raw blocks.
+fn frames(first: &[u8], second: &[u8]) {
+    let metadata = br#"{"zarr_format":2,"shape":[4],"chunks":[2],"dtype":"<f4","order":"C",
+        "compressor":{"id":"zstd"}}"#;
+    let first = [&[0x28, 0xb5, 0x2f, 0xfd, 0xc4, 0x38][..], &8u64.to_le_bytes(), first].concat();
+    let files = [(".zarray", &metadata[..]), ("0", &first), ("1", second)];
+    load(Source::Zarr, &files);
+    verify(&files);
 }
 
 fn safetensors(header: &[u8], data: &[u8]) -> Vec<u8> {

@@ -1,46 +1,66 @@
 //! Makes the files of a save visible, once all workers have written theirs.
+//!
+//! A commit replaces no array unless its save asks for that, and one that fails takes back what it
+//! has put in place. A file that an index may name is never removed.
 
 use std::collections::BTreeSet;
 
-use byway_link::{Result, WorkerId};
+use byway_link::{Error, Result, WorkerId};
+use parking_lot::Mutex;
 
-use crate::ocdbt::{self, MANIFEST, Value};
+use crate::ocdbt::{self, Index, MANIFEST, Value};
+use crate::storage::Span;
 use crate::write::{PACKED, STAGED, Written};
+use crate::zarr::Metadata;
 use crate::{Layout, Receipt, Save, Writer, damaged};
 
 /// Each only waits for storage.
 const THREADS: usize = 16;
 
+/// One commit under way.
+struct Commit<'a> {
+    writer: &'a Writer,
+    save: &'a Save,
+    /// The keys that a failure must remove.
+    placed: Mutex<Vec<&'a str>>,
+}
+
 impl Writer {
-    /// Returns once the save is durable. Two commits to one folder must not overlap.
+    /// Returns once the save is durable. The files in the receipts must have been
+    /// [adopted](Self::adopt). Two commits to one folder must not overlap.
     pub fn commit(&self, save: &Save, receipts: &[(WorkerId, Receipt)]) -> Result<()> {
-        let io = &self.folder.io;
+        let commit = Commit { writer: self, save, placed: Mutex::default() };
+        let outcome = commit.run(receipts);
+        match outcome {
+            Ok(()) => self.keep(),
+            Err(_) => {
+                commit.placed.lock().iter().rev().for_each(|key| drop(self.folder.remove(key)))
+            }
+        }
+        outcome
+    }
+}
+
+impl<'a> Commit<'a> {
+    fn run(&self, receipts: &'a [(WorkerId, Receipt)]) -> Result<()> {
+        let (save, folder) = (self.save, &self.writer.folder);
         let files = receipts.iter().flat_map(|(worker, r)| r.0.iter().map(move |f| (*worker, f)));
-        let files =
-            io.map(THREADS, files, |(worker, file)| self.see(worker, file).map(|()| file))?;
-        if self.layout != Layout::Ocdbt {
-            let values =
-                files.iter().flat_map(|file| file.values.iter().map(|v| (&file.file, &v.0)));
-            let mut keys = io.map(THREADS, values, |(file, key)| {
-                self.folder.rename(file, key).map(|()| key.as_str())
-            })?;
-            // Metadata comes last, so that whatever it names is there.
-            keys.extend(io.map(THREADS, &save.documents, |(key, bytes)| {
-                self.folder.rename(&self.put(STAGED, bytes)?, key).map(|()| key.as_str())
-            })?);
-            let parents = keys.iter().flat_map(|k| k.match_indices('/').map(|(end, _)| &k[..end]));
-            io.map(THREADS, parents.collect::<BTreeSet<_>>(), |parent| self.folder.sync(parent))?;
+        let files = folder
+            .io
+            .map(THREADS, files, |(worker, file)| self.see(worker, file).map(|()| file))?;
+        if save.layout != Layout::Ocdbt {
+            self.place_files(&files)?;
         }
-        if self.layout != Layout::Files {
-            self.extend_index(save, &files)?;
+        if save.layout != Layout::Files {
+            self.extend_index(&files)?;
         }
-        self.folder.sync("")
+        folder.sync("")
     }
 
     /// Also fails if the folder has been cleared for a later save.
     fn see(&self, worker: WorkerId, Written { file, values }: &Written) -> Result<()> {
         let len: u64 = values.iter().map(|value| value.1).sum();
-        match self.folder.find(file)? {
+        match self.writer.folder.find(file)? {
             Some(found) if found.len == len => Ok(()),
             _ => Err(damaged(format!(
                 "this worker cannot see {file} as worker {worker} wrote it: the folder must be on \
@@ -49,13 +69,47 @@ impl Writer {
         }
     }
 
-    fn extend_index(&self, save: &Save, files: &[&Written]) -> Result<()> {
-        let mut index = ocdbt::read(&self.folder)?.unwrap_or_default();
+    fn place_files(&self, files: &[&'a Written]) -> Result<()> {
+        let (save, folder) = (self.save, &self.writer.folder);
+        if save.replaces {
+            folder.io.map(THREADS, &save.documents, |(key, new)| {
+                check_replacement(key, folder.find(key)?, new)
+            })?;
+        }
+        let values = files.iter().flat_map(|file| file.values.iter().map(|v| (&file.file, &v.0)));
+        let mut keys = folder.io.map(THREADS, values, |(file, key)| self.place(file, key))?;
+        // Metadata comes last, so that whatever it names is there.
+        keys.extend(folder.io.map(THREADS, &save.documents, |(key, bytes)| {
+            self.place(&self.writer.put(STAGED, bytes)?, key)
+        })?);
+        let parents = keys.iter().flat_map(|k| k.match_indices('/').map(|(end, _)| &k[..end]));
+        folder.io.map(THREADS, parents.collect::<BTreeSet<_>>(), |parent| folder.sync(parent))?;
+        Ok(())
+    }
+
+    fn place(&self, staged: &str, key: &'a str) -> Result<&'a str> {
+        if self.save.replaces {
+            self.writer.folder.rename(staged, key)?;
+        } else if self.writer.folder.rename_new(staged, key)? {
+            self.placed.lock().push(key);
+        } else {
+            return Err(already_there(key));
+        }
+        Ok(key)
+    }
+
+    fn extend_index(&self, files: &[&Written]) -> Result<()> {
+        let (Self { writer, save, .. }, root) = (self, self.save.subfolder.as_str());
+        let folder = &writer.folder;
+        let mut index = self.index_so_far()?;
         for Written { file, values } in files {
             let mut offset = 0;
             for (key, len) in values {
-                let file = if self.layout == Layout::Ocdbt { file } else { key }.as_str().into();
-                index.insert(key.clone().into(), Value::Range { file, offset, len: *len });
+                let file = if save.layout == Layout::Ocdbt { &file[root.len()..] } else { key };
+                index.insert(
+                    key.clone().into(),
+                    Value::Range { file: file.into(), offset, len: *len },
+                );
                 offset += len;
             }
         }
@@ -63,10 +117,50 @@ impl Writer {
         let inline = save.documents.iter().cloned().chain(placeholders);
         index.extend(inline.map(|(key, bytes)| (key.into(), Value::Inline(bytes))));
         let leaf = ocdbt::encode_leaf(&index);
-        let leaf_file = self.put(PACKED, &leaf)?;
-        self.folder.sync("d")?;
-        let manifest =
-            ocdbt::encode_manifest(&index, self.attempt.into(), &leaf_file, leaf.len() as u64);
-        self.folder.rename(&self.put(STAGED, &manifest)?, MANIFEST)
+        let leaf_file = writer.put(PACKED, &leaf)?;
+        folder.sync(&format!("{root}{PACKED}"))?;
+        let (id, leaf_file) = (save.attempt.into(), &leaf_file[root.len()..]);
+        let manifest = ocdbt::encode_manifest(&index, id, leaf_file, leaf.len() as u64);
+        let staged = writer.put(STAGED, &manifest)?;
+        // Even a rename that fails may have taken effect, so from here on nothing is removed.
+        folder.io.check()?;
+        writer.keep();
+        self.placed.lock().clear();
+        folder.rename(&staged, &format!("{root}{MANIFEST}"))?;
+        if root.is_empty() { Ok(()) } else { folder.sync(root) }
+    }
+
+    /// What earlier saves have left in the index. A subfolder belongs to this attempt alone.
+    fn index_so_far(&self) -> Result<Index> {
+        let (save, folder) = (self.save, &self.writer.folder);
+        let index = if save.subfolder.is_empty() { ocdbt::read(folder, "")? } else { None };
+        let index = index.unwrap_or_default();
+        for (key, new) in &save.documents {
+            match ocdbt::find(folder, &index, key)? {
+                Some(_) if !save.replaces => return Err(already_there(key)),
+                old => check_replacement(key, old, new)?,
+            }
+        }
+        Ok(index)
+    }
+}
+
+pub fn already_there(key: &str) -> Error {
+    Error::invalid(format!("{key} is already there"))
+}
+
+/// As in TensorStore, an array takes new values only if it is cut and typed as before.
+fn check_replacement(key: &str, old: Option<Span>, new: &[u8]) -> Result<()> {
+    let Some(old) = old else { return Ok(()) };
+    let old = Metadata::parse(&old.read_all()?).map_err(|error| error.context(key))?;
+    let new = Metadata::parse(new)?;
+    match (old.dtype, &old.shape, &old.chunk, old.keys, &old.bundle)
+        == (new.dtype, &new.shape, &new.chunk, new.keys, &new.bundle)
+    {
+        true => Ok(()),
+        false => Err(Error::invalid(format!(
+            "{key} is already there, for {}{:?} in chunks of {:?}, not {}{:?} in chunks of {:?}",
+            old.dtype, old.shape, old.chunk, new.dtype, new.shape, new.chunk
+        ))),
     }
 }

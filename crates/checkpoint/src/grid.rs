@@ -71,6 +71,20 @@ pub fn position(index: &[usize], dims: &[usize]) -> usize {
     index.iter().zip(dims).fold(0, |position, (at, dim)| position * dim + at)
 }
 
+/// The index at a row-major position in an array of this shape.
+pub fn index(mut position: usize, dims: &[usize]) -> Vec<usize> {
+    let mut index = vec![0; dims.len()];
+    for (at, dim) in index.iter_mut().zip(dims).rev() {
+        (position, *at) = (position / dim, position % dim);
+    }
+    index
+}
+
+/// The number of chunks along each axis of an array.
+pub fn counts(array: &Shape, chunk: &Shape) -> Shape {
+    shape(array.iter().zip(chunk.iter()).map(|(len, step)| len.div_ceil(*step)).collect())
+}
+
 /// For dimensions that are no larger than those of a known shape.
 pub fn shape(dims: Vec<usize>) -> Shape {
     Shape::new(dims).expect("a part of a valid shape is valid")
@@ -115,6 +129,7 @@ mod tests {
             for tile in tiles(Region::whole(&shard), chunk.clone()) {
                 prop_assert_eq!(&tile.shape, &chunk);
                 prop_assert_eq!(position(&tile.origin, &shard), next);
+                prop_assert_eq!(&index(next, &shard), &tile.origin);
                 prop_assert!(Strided::region(&tile, &shard, 1).is_contiguous(&chunk, 1));
                 next += chunk.elements();
             }

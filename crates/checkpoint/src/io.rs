@@ -43,8 +43,11 @@ impl Io {
         }
     }
 
-    pub(crate) fn request(&self, bytes: usize, zstd: Option<i32>) {
+    pub(crate) fn request(&self, bytes: usize) {
         self.requested.fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub(crate) fn compressed(&self, zstd: Option<i32>) {
         if zstd.is_some() {
             *self.zstd.lock() = zstd;
         }
@@ -66,7 +69,12 @@ impl Io {
         let run = || {
             let next = || self.check().ok().and_then(|()| jobs.lock().next());
             if let Err(error) = work(&mut std::iter::from_fn(next)) {
-                failure.lock().get_or_insert(error);
+                // Where threads share threads, the echo of a stop may come before its cause.
+                let mut first = failure.lock();
+                if first.as_ref().is_none_or(|first: &Error| first.code == Code::Cancelled) {
+                    *first = Some(error);
+                }
+                drop(first);
                 self.stop();
             }
         };

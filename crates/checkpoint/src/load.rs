@@ -2,20 +2,22 @@
 //! large the chunks are.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, BufReader, Read};
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_array::{Region, Strided, copy_strided};
 use byway_link::{AlignedBuf, Error, Result};
+use parking_lot::Mutex;
 
 use crate::cast::Cast;
-use crate::storage::{Span, Tuning};
+use crate::codec::Decoder;
+use crate::storage::Tuning;
 use crate::stored::{Catalog, Stored};
 use crate::zarr::Metadata;
-use crate::{Io, Load, Wanted, damaged, grid};
+use crate::{Io, Load, Wanted, grid};
 
-/// Threads share an uncompressed chunk in bands of about this size.
+/// Threads share a chunk that is no zstd frame in bands of about this size.
 const BAND_BYTES: usize = 16 << 20;
 
 struct Array<'a> {
@@ -30,29 +32,66 @@ struct Rows<'a> {
     bytes: &'a mut [u8],
 }
 
-/// A chunk's elements, which can only be read forwards.
-enum Decoder {
-    Plain(Span),
-    Zstd { stream: zstd::Decoder<'static, BufReader<Span>>, position: u64 },
-}
-
 #[derive(Default)]
 struct Scratch {
     stored: Vec<u8>,
     cast: Vec<u8>,
 }
 
-/// For each array, the bytes of each of its shards.
+/// For each array, the bytes of each of its shards. Replicas share theirs.
 pub fn load(location: &str, load: &Load, io: Arc<Io>) -> Result<Vec<Vec<Bytes>>> {
+    let arrays = Mutex::new(vec![Vec::new(); load.arrays.len()]);
+    load_in_batches(location, load, io, usize::MAX, |n, shards| {
+        arrays.lock()[n] = shards;
+        Ok(())
+    })?;
+    Ok(arrays.into_inner())
+}
+
+/// Like [`load`], but hands each array to `take` with its position, and keeps none. A batch is one
+/// array, or as many as fit `batch_bytes`. One is read while the one before it is being taken.
+pub fn load_in_batches(
+    location: &str,
+    load: &Load,
+    io: Arc<Io>,
+    batch_bytes: usize,
+    take: impl Fn(usize, Vec<Bytes>) -> Result<()> + Sync,
+) -> Result<()> {
     let catalog = Catalog::open(location, load.source, io.clone())?;
     let tuning = &catalog.folder.tuning;
     let arrays = io.map(tuning.readers, &load.arrays, |wanted| {
         Array::open(&catalog, wanted).map_err(|error| blame(wanted, error))
     })?;
+    let (mut batches, mut filled) = (Vec::<Range<usize>>::new(), 0usize);
+    for (n, array) in arrays.iter().enumerate() {
+        let bytes =
+            array.distinct().map(|region| array.bytes_of(region)).fold(0, usize::saturating_add);
+        filled = filled.saturating_add(bytes);
+        match batches.last_mut() {
+            Some(batch) if filled <= batch_bytes => batch.end += 1,
+            _ => {
+                batches.push(n..n + 1);
+                filled = bytes;
+            }
+        }
+    }
+    let reading = Mutex::new(());
+    io.map(2, batches, |batch| {
+        let turn = reading.lock();
+        let read = read_batch(&arrays[batch.clone()], &io, tuning)?;
+        drop(turn);
+        batch.zip(read).try_for_each(|(n, shards)| {
+            io.check().and_then(|()| take(n, shards)).map_err(|e| blame(&load.arrays[n], e))
+        })
+    })?;
+    Ok(())
+}
+
+fn read_batch(arrays: &[Array<'_>], io: &Io, tuning: &Tuning) -> Result<Vec<Vec<Bytes>>> {
     let mut buffers = arrays.iter().map(Array::allocate).collect::<Result<Vec<_>>>()?;
     let mut jobs = Vec::new();
     for (array, shards) in arrays.iter().zip(&mut buffers) {
-        io.request(shards.iter().map(|shard| shard.1.len()).sum(), array.stored.metadata.zstd);
+        io.request(shards.iter().map(|shard| shard.1.len()).sum());
         jobs.extend(array.bands(shards).map(|band| (array, band)));
     }
     io.share(tuning.readers, jobs, |jobs| {
@@ -62,30 +101,16 @@ pub fn load(location: &str, load: &Load, io: Arc<Io>) -> Result<Vec<Vec<Bytes>>>
         }
         Ok(())
     })?;
-    io.map(tuning.readers, load.arrays.iter().zip(buffers), |(wanted, read)| {
-        replicate(wanted, read)
-    })
+    let spread = |(array, read): (&Array<'_>, Vec<(&Region, AlignedBuf)>)| {
+        let read = Vec::from_iter(read.into_iter().map(|(region, bytes)| (region, bytes.freeze())));
+        let of = |region| read.iter().find(|shard| shard.0 == region).map(|shard| shard.1.clone());
+        array.wanted.shards.iter().map(|region| of(region).expect("it was read")).collect()
+    };
+    Ok(arrays.iter().zip(buffers).map(spread).collect())
 }
 
 fn blame(wanted: &Wanted, error: Error) -> Error {
     error.context(format_args!("array {:?}", wanted.name))
-}
-
-/// Gives each replica memory of its own, since a program that is donated one will overwrite it.
-fn replicate(wanted: &Wanted, read: Vec<(&Region, AlignedBuf)>) -> Result<Vec<Bytes>> {
-    let mut read = read.into_iter();
-    let mut shards: Vec<Bytes> = Vec::new();
-    for (n, region) in wanted.shards.iter().enumerate() {
-        shards.push(match wanted.shards[..n].iter().position(|earlier| earlier == region) {
-            None => read.next().expect("each region was read").1.freeze(),
-            Some(first) => {
-                let mut copy = AlignedBuf::zeroed(shards[first].len())?;
-                copy.copy_from_slice(&shards[first]);
-                copy.freeze()
-            }
-        });
-    }
-    Ok(shards)
 }
 
 impl<'a> Array<'a> {
@@ -99,15 +124,21 @@ impl<'a> Array<'a> {
         Ok(Self { wanted, cast: Cast::new(stored.metadata.dtype, wanted.dtype)?, stored })
     }
 
-    /// A buffer for each distinct region.
-    fn allocate(&self) -> Result<Vec<(&'a Region, AlignedBuf)>> {
+    fn distinct(&self) -> impl Iterator<Item = &'a Region> {
         let shards = &self.wanted.shards;
-        let distinct = shards.iter().enumerate().filter(|(n, shard)| !shards[..*n].contains(shard));
-        let size = self.wanted.dtype.size();
-        distinct.map(|(_, r)| Ok((r, AlignedBuf::zeroed(r.shape.elements() * size)?))).collect()
+        shards.iter().enumerate().filter(|(n, shard)| !shards[..*n].contains(shard)).map(|s| s.1)
     }
 
-    /// Cuts the shards along their first axis, so that no two bands need one compressed chunk.
+    fn bytes_of(&self, region: &Region) -> usize {
+        region.shape.elements() * self.wanted.dtype.size()
+    }
+
+    /// A buffer for each distinct region.
+    fn allocate(&self) -> Result<Vec<(&'a Region, AlignedBuf)>> {
+        self.distinct().map(|r| Ok((r, AlignedBuf::zeroed(self.bytes_of(r))?))).collect()
+    }
+
+    /// Cuts the shards along their first axis, so that no two bands need one zstd frame.
     fn bands<'b>(
         &self,
         shards: &'b mut [(&Region, AlignedBuf)],
@@ -144,34 +175,32 @@ impl<'a> Array<'a> {
         let present = band.iter().filter_map(|rows| rows.region.intersect(&whole));
         let chunks: BTreeSet<_> = present.flat_map(|r| grid::overlapping(&r, chunk)).collect();
         chunks.iter().try_for_each(|index| {
-            let read = self.read_chunk(index, band, tuning, scratch);
-            read.map_err(|error| error.context(format_args!("chunk {index:?}")))
+            self.stored
+                .decode(index, |decoder| self.read_chunk(index, decoder, band, tuning, scratch))
         })
     }
 
     fn read_chunk(
         &self,
         index: &[usize],
+        mut decoder: Decoder,
         band: &mut [Rows<'_>],
         tuning: &Tuning,
         scratch: &mut Scratch,
     ) -> Result<()> {
-        let Metadata { shape, chunk, dtype, zstd, .. } = &self.stored.metadata;
-        let Some(span) = self.stored.chunk(index)? else { return Ok(()) };
+        let Metadata { shape, chunk, dtype, .. } = &self.stored.metadata;
         let (cell, size) = (grid::cell(index, chunk), dtype.size());
         let inside = cell.intersect(&Region::whole(shape)).expect("the chunk is in the array");
         let overlaps = band.iter().filter_map(|rows| rows.region.intersect(&inside));
         let needed = overlaps.reduce(|a, b| grid::hull(&a, &b)).expect("the chunk is needed");
         let needed = grid::bridge(needed.within(&cell), chunk, tuning.gap / size);
         let run = grid::run_shape(&needed.shape, chunk, tuning.block / size);
-        let len = (chunk.elements() * size) as u64;
-        let mut decoder = Decoder::new(span, zstd.is_some(), len, tuning.block)?;
         for mut piece in grid::tiles(needed, run) {
             let offset = (grid::position(&piece.origin, chunk) * size) as u64;
             piece.origin.iter_mut().zip(&cell.origin).for_each(|(at, base)| *at += base);
             self.read_piece(&piece, &inside, band, scratch, |into| decoder.read(offset, into))?;
         }
-        decoder.finish(len)
+        decoder.finish()
     }
 
     /// Reads one run of a chunk, of which only what is `inside` belongs to the array.
@@ -210,50 +239,4 @@ impl<'a> Array<'a> {
             }
         }
     }
-}
-
-impl Decoder {
-    fn new(span: Span, is_compressed: bool, len: u64, block: usize) -> Result<Self> {
-        if is_compressed {
-            let input = BufReader::with_capacity(block.min(span.len as usize).max(1), span);
-            let stream = zstd::Decoder::with_buffer(input).map_err(undecodable)?;
-            Ok(Self::Zstd { stream, position: 0 })
-        } else if span.len == len {
-            Ok(Self::Plain(span))
-        } else {
-            Err(damaged(format!(
-                "it is truncated or damaged: it has {} bytes, not {len}",
-                span.len
-            )))
-        }
-    }
-
-    fn read(&mut self, offset: u64, into: &mut [u8]) -> Result<()> {
-        match self {
-            Self::Plain(span) => span.read_at(offset, into),
-            Self::Zstd { stream, position } => {
-                let unwanted = &mut stream.take(offset - *position);
-                io::copy(unwanted, &mut io::sink()).map_err(undecodable)?;
-                *position = offset + into.len() as u64;
-                stream.read_exact(into).map_err(undecodable)
-            }
-        }
-    }
-
-    /// Has zstd check the end of a chunk that was read that far.
-    fn finish(self, len: u64) -> Result<()> {
-        match self {
-            Self::Zstd { mut stream, position } if position == len => {
-                match stream.read(&mut [0]).map_err(undecodable)? {
-                    0 => Ok(()),
-                    _ => Err(damaged(format!("it is damaged: it holds more than {len} bytes"))),
-                }
-            }
-            _ => Ok(()),
-        }
-    }
-}
-
-fn undecodable(error: io::Error) -> Error {
-    error.downcast().unwrap_or_else(|error| damaged(format!("it is truncated or damaged: {error}")))
 }

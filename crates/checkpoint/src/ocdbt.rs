@@ -10,7 +10,7 @@ use std::time::UNIX_EPOCH;
 use bytes::Bytes;
 use byway_link::{Error, Result};
 
-use crate::storage::{DOCUMENT_LIMIT, Folder};
+use crate::storage::{DOCUMENT_LIMIT, Folder, Span};
 use crate::{damaged, unsupported};
 
 pub const MANIFEST: &str = "manifest.ocdbt";
@@ -48,11 +48,12 @@ struct Link {
     prefix: Vec<u8>,
 }
 
-/// The folder's index, if it has one.
-pub fn read(folder: &Folder) -> Result<Option<Index>> {
-    let Some(manifest) = folder.find(MANIFEST)? else { return Ok(None) };
-    let root = unframe(&manifest.read_all()?, MANIFEST_MAGIC).and_then(|body| root(&body));
-    let mut links = Vec::from_iter(root.map_err(|error| error.context(MANIFEST))?);
+/// The index in a subfolder, if it has one. Its name is empty or ends in a slash.
+pub fn read(folder: &Folder, subfolder: &str) -> Result<Option<Index>> {
+    let key = format!("{subfolder}{MANIFEST}");
+    let Some(manifest) = folder.find(&key)? else { return Ok(None) };
+    let root = unframe(&manifest.read_all()?, MANIFEST_MAGIC).and_then(|m| root(&m, subfolder));
+    let mut links = Vec::from_iter(root.map_err(|error| error.context(key))?);
     let mut index = Index::new();
     while let Some(link) = links.pop() {
         let bytes = folder.range(&link.file.path, link.offset, link.len)?.read_all()?;
@@ -60,6 +61,15 @@ pub fn read(folder: &Folder) -> Result<Option<Index>> {
         links.extend(children.map_err(|error| error.context(&link.file.path))?);
     }
     Ok(Some(index))
+}
+
+/// The value of a key in the folder's index.
+pub fn find(folder: &Folder, index: &Index, key: &str) -> Result<Option<Span>> {
+    match index.get(key.as_bytes()) {
+        None => Ok(None),
+        Some(Value::Inline(bytes)) => Ok(Some(Span::inline(bytes.clone()))),
+        Some(Value::Range { file, offset, len }) => folder.range(file, *offset, *len).map(Some),
+    }
 }
 
 /// The leaf that holds a whole index, which must not be empty.
@@ -164,7 +174,7 @@ fn unframe(bytes: &[u8], magic: u32) -> Result<Vec<u8>> {
 }
 
 /// The root of a manifest's newest version, unless that is empty.
-fn root(body: &[u8]) -> Result<Option<Link>> {
+fn root(body: &[u8], subfolder: &str) -> Result<Option<Link>> {
     let mut cursor = Cursor(body);
     cursor.take(16)?;
     if cursor.number()? != 0 {
@@ -175,7 +185,7 @@ fn root(body: &[u8]) -> Result<Option<Link>> {
     if cursor.number()? != 0 {
         cursor.take(4)?;
     }
-    let files = cursor.files("")?;
+    let files = cursor.files(subfolder)?;
     let count = cursor.number()?;
     cursor.numbers(count)?;
     let &height = cursor.take(count)?.last().ok_or_else(malformed)?;
@@ -325,7 +335,7 @@ mod tests {
             for mut body in [manifest, unframe(&encode_leaf(&index), NODE_MAGIC)?] {
                 let len = body.len();
                 changes.iter().for_each(|&(at, byte)| body[at % len] = byte);
-                let _ = (root(&body), leaf(&body));
+                let _ = (root(&body, ""), leaf(&body));
             }
         }
     }

@@ -41,15 +41,10 @@ pub enum Format {
     /// One copy of the chunks that reads as each of Orbax's four layouts.
     #[default]
     Any,
-    /// One of Orbax's layouts.
-    Zarr {
-        /// Orbax's `use_ocdbt`.
-        ocdbt: bool,
-        /// Orbax's `use_zarr3`.
-        zarr3: bool,
-        /// The level to compress at.
-        zstd: Option<i32>,
-    },
+    /// One of Orbax's layouts. An index goes into a subfolder, which Orbax merges with its own.
+    Zarr(Zarr),
+    /// Arrays as JAX's own serializer stores them, which may be written again.
+    TensorStore(Zarr),
     /// A safetensors model.
     Safetensors {
         /// The name of its one file. Without it, files are named as on Hugging Face.
@@ -59,6 +54,17 @@ pub enum Format {
         /// Pairs of text for the headers.
         metadata: Vec<(String, String)>,
     },
+}
+
+/// One of the four ways to store zarr arrays.
+#[derive(Debug, Clone, Copy, Deserialize)]
+pub struct Zarr {
+    /// Orbax's `use_ocdbt`.
+    pub ocdbt: bool,
+    /// Orbax's `use_zarr3`.
+    pub zarr3: bool,
+    /// The level to compress at.
+    pub zstd: Option<i32>,
 }
 
 impl Placed {
@@ -104,8 +110,9 @@ pub fn plan_save(
     }
     let (layout, zstd) = match *format {
         Format::Any => (Layout::Both, None),
-        Format::Zarr { ocdbt: true, zstd, .. } => (Layout::Ocdbt, zstd),
-        Format::Zarr { zstd, .. } => (Layout::Files, zstd),
+        Format::Zarr(zarr) | Format::TensorStore(zarr) => {
+            (if zarr.ocdbt { Layout::Ocdbt } else { Layout::Files }, zarr.zstd)
+        }
         Format::Safetensors { .. } => (Layout::Files, None),
     };
     if let Some(level) = zstd.filter(|level| !zstd::compression_level_range().contains(level)) {
@@ -117,6 +124,11 @@ pub fn plan_save(
         committer,
         workers: Vec::new(),
         layout,
+        subfolder: match format {
+            Format::Zarr(Zarr { ocdbt: true, .. }) => format!("ocdbt.process_{attempt:016x}/"),
+            _ => String::new(),
+        },
+        replaces: matches!(format, Format::TensorStore(_)),
         share: Share::Chunks(Vec::new(), zstd),
         documents: Vec::new(),
         placeholders: Vec::new(),
@@ -156,7 +168,7 @@ fn describe(
 ) -> Result<Metadata> {
     let dtype = Cast::new(array.dtype, array.store_as.unwrap_or(array.dtype))?.to;
     let (v2, v3) = match format {
-        Format::Zarr { zarr3, .. } => (!zarr3, *zarr3),
+        Format::Zarr(zarr) | Format::TensorStore(zarr) => (!zarr.zarr3, zarr.zarr3),
         _ => (true, true),
     };
     let shard = array.shards.first().map_or(&array.shape, |shard| &shard.0.shape);
@@ -164,7 +176,8 @@ fn describe(
         dtype,
         shape: array.shape.clone(),
         chunk: grid::chunk_shape(shard, array.chunk_bytes.unwrap_or(CHUNK_BYTES) / dtype.size()),
-        zstd,
+        // A frame of raw blocks has no level, and TensorStore would write this one.
+        zstd: zstd.or(Some(1)),
         keys: if v2 { Keys::V2 } else { Keys::V3 },
         bundle: None,
         fills_with_zeros: true,
@@ -182,8 +195,16 @@ fn describe(
     if v2 && array.shape.elements() == 0 {
         lead.placeholders.push(Keys::V2.key(&prefix, &vec![0; array.shape.len()]));
     }
-    lead.documents.extend(v2.then(|| (v2_key, Bytes::from(metadata.to_v2().to_string()))));
-    lead.documents.extend(v3.then(|| (v3_key, Bytes::from(metadata.to_v3().to_string()))));
+    // The nodes of an index have checksums already.
+    let text = |document: serde_json::Value| match lead.layout {
+        Layout::Ocdbt => Bytes::from(document.to_string()),
+        Layout::Files | Layout::Both => Bytes::from(zarr::with_checksum(document)),
+    };
+    let documents = [
+        v2.then(|| (v2_key, text(metadata.to_v2()))),
+        v3.then(|| (v3_key, text(metadata.to_v3()))),
+    ];
+    lead.documents.extend(documents.into_iter().flatten());
     Ok(metadata)
 }
 

@@ -9,12 +9,12 @@ use byway_link::{Error, Result, WorkerId};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use crate::model::{self, INDEX, SINGLE, USUAL};
 use crate::storage::{Folder, Span, check_key};
 use crate::{Io, Placed, Save, TensorFile, damaged, grid, unsupported};
 
-const SINGLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
 const METADATA: &str = "__metadata__";
+const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 /// The format's own limit.
 const HEADER_LIMIT: u64 = 100_000_000;
@@ -85,27 +85,18 @@ pub fn describe(location: &str) -> Result<Bytes> {
 
 /// Reads the headers of a file, of the files in an index, or of the model in a folder.
 pub fn open(location: &str, io: Arc<Io>) -> Result<(Folder, BTreeMap<String, Tensor>)> {
-    let is_file = [".safetensors", ".index.json"].iter().any(|end| location.ends_with(end));
-    let (folder, entries) = match location.rsplit_once('/') {
-        Some((folder, file)) if is_file => (&location[..=folder.len()], vec![file]),
-        None if is_file => (".", vec![location]),
-        _ => (location, vec![SINGLE, INDEX]),
-    };
-    let folder = Folder::open(folder, false, io)?;
-    let found = entries.iter().find_map(|&key| Some((key, folder.find(key).transpose()?)));
-    let (key, entry) =
-        found.ok_or_else(|| damaged(format!("there is no {}", entries.join(" or "))))?;
-    if !key.ends_with(".json") {
-        let tensors = header(key, &entry?).map_err(|error| error.context(key))?;
+    let (folder, key, entry) = model::find(location, io)?;
+    if !is_index(&entry).map_err(|error| error.context(&key))? {
+        let tensors = header(&key, &entry).map_err(|error| error.context(&key))?;
         return Ok((folder, tensors));
     }
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    let text = entry?.read_all()?;
+    let text = entry.read_all()?;
     let Index { weight_map } =
-        serde_json::from_slice(text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&text))
+        serde_json::from_slice(text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&text))
             .map_err(|error| damaged(format!("{key} is not an index of tensors: {error}")))?;
     let files: BTreeSet<_> = weight_map.values().collect();
     let headers = folder.io.map(folder.tuning.readers, files, |file| {
@@ -118,6 +109,13 @@ pub fn open(location: &str, io: Arc<Io>) -> Result<(Folder, BTreeMap<String, Ten
         Some((name, file)) => Err(damaged(format!("{file} lacks {name:?}, which {key} lists"))),
         None => Ok((folder, tensors)),
     }
+}
+
+/// JSON has no zero bytes, and the length that a safetensors file starts with has at least four.
+fn is_index(file: &Span) -> Result<bool> {
+    let start = file.slice(0, file.len.min(64))?.read_all()?;
+    let text = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&start).trim_ascii_start();
+    Ok(text.starts_with(b"{") && !text.contains(&0))
 }
 
 fn header(file: &str, span: &Span) -> Result<BTreeMap<String, Tensor>> {
@@ -186,7 +184,9 @@ pub fn plan(
         Ok(TensorFile { key, owner, header, tensors })
     };
     let files = groups.into_iter().enumerate().map(file).collect::<Result<Vec<_>>>()?;
-    lead.absent = single.map_or(vec![SINGLE.into(), INDEX.into()], |key| vec![key.into()]);
+    // In a folder, another model would be hidden even if none of its files were replaced.
+    let others = USUAL.into_iter().filter(|_| single.is_none()).map(String::from);
+    lead.absent = others.chain(files.iter().map(|file| file.key.clone())).collect();
     if count > 1 {
         let names = files.iter().flat_map(|f| f.tensors.iter().map(|t| (&t.1.name, &f.key)));
         let total: usize = arrays.iter().map(bytes).sum();

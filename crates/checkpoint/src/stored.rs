@@ -7,16 +7,21 @@ use byway_link::Result;
 use parking_lot::Mutex;
 use serde_json::Value as Json;
 
+use crate::codec::Decoder;
 use crate::ocdbt::{self, Index, Value};
 use crate::safetensors::{self, Tensor};
 use crate::storage::{Folder, Span};
 use crate::zarr::{self, Bundle, Keys, Metadata};
-use crate::{Io, Source, damaged, grid};
+use crate::{Io, Source, damaged, grid, unsupported};
+
+/// The file in which Orbax describes a tree.
+pub const TREE_METADATA: &str = "_METADATA";
 
 /// The arrays at one location.
 pub struct Catalog {
     pub folder: Folder,
     contents: Contents,
+    source: Source,
     omits_zeros: OnceLock<bool>,
 }
 
@@ -29,6 +34,8 @@ enum Contents {
 pub struct Stored<'a> {
     pub metadata: Metadata,
     catalog: &'a Catalog,
+    /// Whether it is known to have had all its chunks.
+    is_complete: bool,
     place: Place<'a>,
 }
 
@@ -40,9 +47,12 @@ enum Place<'a> {
 impl Catalog {
     pub fn open(location: &str, source: Source, io: Arc<Io>) -> Result<Self> {
         let (folder, contents) = match source {
-            Source::Zarr => {
+            Source::TensorStore { ocdbt: false } => {
+                (Folder::open(location, false, io)?, Contents::Zarr(None))
+            }
+            Source::Zarr | Source::TensorStore { ocdbt: true } => {
                 let folder = Folder::open(location, false, io)?;
-                let index = ocdbt::read(&folder)?;
+                let index = ocdbt::read(&folder, "")?;
                 (folder, Contents::Zarr(index))
             }
             Source::Safetensors => {
@@ -50,7 +60,13 @@ impl Catalog {
                 (folder, Contents::Tensors(tensors))
             }
         };
-        Ok(Self { folder, contents, omits_zeros: OnceLock::new() })
+        Ok(Self { folder, contents, source, omits_zeros: OnceLock::new() })
+    }
+
+    /// The keys in its OCDBT index, if it has one.
+    pub fn indexed_keys(&self) -> impl Iterator<Item = &str> {
+        let index = if let Contents::Zarr(index) = &self.contents { index.as_ref() } else { None };
+        index.into_iter().flatten().filter_map(|(key, _)| str::from_utf8(key).ok())
     }
 
     pub fn array(&self, name: &str) -> Result<Stored<'_>> {
@@ -68,16 +84,20 @@ impl Catalog {
                     bundle: None,
                     fills_with_zeros: false,
                 };
-                return Ok(Stored { metadata, catalog: self, place: Place::Tensor(tensor) });
+                let place = Place::Tensor(tensor);
+                return Ok(Stored { metadata, catalog: self, is_complete: true, place });
             }
         };
         let prefix = zarr::prefix(name);
         for index in index.iter().map(Some).chain([None]) {
             for document in [zarr::V2, zarr::V3] {
                 if let Some(text) = self.value(index, &format!("{prefix}{document}"))? {
-                    let metadata = Metadata::parse(&text.read_all()?)?;
+                    let text = text.read_all()?;
+                    let is_complete = zarr::checksum_in(&text).is_some();
+                    let metadata = Metadata::parse(&text)
+                        .map_err(|error| error.context(format_args!("{prefix}{document}")))?;
                     let place = Place::Zarr { prefix, index, tables: Mutex::default() };
-                    return Ok(Stored { metadata, catalog: self, place });
+                    return Ok(Stored { metadata, catalog: self, is_complete, place });
                 }
             }
         }
@@ -85,20 +105,16 @@ impl Catalog {
     }
 
     fn value(&self, index: Option<&Index>, key: &str) -> Result<Option<Span>> {
-        match index.map(|index| index.get(key.as_bytes())) {
+        match index {
             None => self.folder.find(key),
-            Some(None) => Ok(None),
-            Some(Some(Value::Inline(bytes))) => Ok(Some(Span::inline(bytes.clone()))),
-            Some(Some(Value::Range { file, offset, len })) => {
-                self.folder.range(file, *offset, *len).map(Some)
-            }
+            Some(index) => ocdbt::find(&self.folder, index, key),
         }
     }
 
     /// Whether this is a checkpoint from the time when Orbax left out chunks of zeros.
     fn omits_zeros(&self) -> bool {
         let read = || {
-            let text = self.folder.find("_METADATA").ok()??.read_all().ok()?;
+            let text = self.folder.find(TREE_METADATA).ok()??.read_all().ok()?;
             let document: Json = serde_json::from_slice(&text).ok()?;
             document.get("tree_metadata")?;
             Some(document["store_array_data_equal_to_fill_value"] != true)
@@ -108,26 +124,46 @@ impl Catalog {
 }
 
 impl Stored<'_> {
-    /// The encoded bytes of a chunk, or `None` for zeros that were left out on purpose.
-    pub fn chunk(&self, at: &[usize]) -> Result<Option<Span>> {
-        let Metadata { keys, bundle, fills_with_zeros, .. } = &self.metadata;
+    /// Hands a chunk to `read`, unless it is zeros that were left out on purpose. An error names
+    /// the chunk and its file.
+    pub fn decode(&self, at: &[usize], read: impl FnOnce(Decoder) -> Result<()>) -> Result<()> {
+        let Metadata { chunk, dtype, zstd, .. } = &self.metadata;
+        let decode = || {
+            let Some(span) = self.chunk(at)? else { return Ok(()) };
+            let len = (chunk.elements() * dtype.size()) as u64;
+            let decoder = Decoder::new(span, zstd.is_some(), len)?;
+            self.catalog.folder.io.compressed(zstd.filter(|_| decoder.is_compressed()));
+            read(decoder)
+        };
+        decode().map_err(|error| error.context(format_args!("chunk {at:?} in {}", self.file(at))))
+    }
+
+    /// Whether a chunk is inside a node of the index, and so covered by the checksum of that.
+    pub fn is_inline(&self, at: &[usize]) -> bool {
+        let Place::Zarr { prefix, index: Some(index), .. } = &self.place else { return false };
+        matches!(index.get(self.key(prefix, at).as_bytes()), Some(Value::Inline(_)))
+    }
+
+    /// The encoded bytes of a chunk.
+    fn chunk(&self, at: &[usize]) -> Result<Option<Span>> {
+        let Metadata { bundle, fills_with_zeros, .. } = &self.metadata;
         let found = match (&self.place, bundle) {
             (Place::Tensor(tensor), _) => {
                 Some(self.catalog.folder.range(&tensor.file, tensor.offset, tensor.len)?)
             }
             (Place::Zarr { prefix, index, .. }, None) => {
-                self.catalog.value(*index, &keys.key(prefix, at))?
+                self.catalog.value(*index, &self.key(prefix, at))?
             }
             (Place::Zarr { prefix, index, tables }, Some(bundle)) => {
-                let (outer, inner): (Vec<_>, Vec<_>) =
-                    at.iter().zip(bundle.chunks.iter()).map(|(at, n)| (at / n, at % n)).unzip();
-                let key = keys.key(prefix, &outer);
+                let key = self.key(prefix, at);
                 let Some(whole) = self.catalog.value(*index, &key)? else {
                     return self.left_out(*fills_with_zeros);
                 };
                 let known = tables.lock().get(&key).cloned();
                 let table = known.map_or_else(|| table(&whole, bundle), Ok)?;
                 tables.lock().insert(key, table.clone());
+                let inner =
+                    Vec::from_iter(at.iter().zip(bundle.chunks.iter()).map(|(at, n)| at % n));
                 let entry = table[16 * grid::position(&inner, &bundle.chunks)..].as_chunks().0;
                 match (u64::from_le_bytes(entry[0]), u64::from_le_bytes(entry[1])) {
                     (u64::MAX, u64::MAX) => None,
@@ -138,10 +174,35 @@ impl Stored<'_> {
         found.map_or_else(|| self.left_out(*fills_with_zeros), |span| Ok(Some(span)))
     }
 
+    /// The key that holds a chunk, alone or in a bundle.
+    fn key(&self, prefix: &str, at: &[usize]) -> String {
+        let Metadata { keys, bundle, .. } = &self.metadata;
+        let Some(Bundle { chunks, .. }) = bundle else { return keys.key(prefix, at) };
+        keys.key(prefix, &Vec::from_iter(at.iter().zip(chunks.iter()).map(|(at, n)| at / n)))
+    }
+
+    /// The file that holds a chunk, or should.
+    fn file(&self, at: &[usize]) -> String {
+        match &self.place {
+            Place::Tensor(tensor) => tensor.file.clone(),
+            Place::Zarr { prefix, index: None, .. } => self.key(prefix, at),
+            Place::Zarr { prefix, index: Some(index), .. } => {
+                match index.get(self.key(prefix, at).as_bytes()) {
+                    Some(Value::Range { file, .. }) => file.to_string(),
+                    _ => ocdbt::MANIFEST.into(),
+                }
+            }
+        }
+    }
+
     fn left_out(&self, fills_with_zeros: bool) -> Result<Option<Span>> {
-        match fills_with_zeros && self.catalog.omits_zeros() {
-            true => Ok(None),
-            false => Err(damaged("it is missing")),
+        let omits_zeros = || {
+            matches!(self.catalog.source, Source::TensorStore { .. }) || self.catalog.omits_zeros()
+        };
+        match (!self.is_complete && omits_zeros(), fills_with_zeros) {
+            (true, true) => Ok(None),
+            (true, false) => Err(unsupported("a fill value other than zero")),
+            (false, _) => Err(damaged("it is missing")),
         }
     }
 }

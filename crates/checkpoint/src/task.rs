@@ -53,6 +53,11 @@ pub enum Source {
     /// An Orbax checkpoint in any layout.
     #[default]
     Zarr,
+    /// Arrays that TensorStore wrote for another program, which leaves out chunks of zeros.
+    TensorStore {
+        /// Whether their keys are in an OCDBT index.
+        ocdbt: bool,
+    },
     /// One safetensors file, or a model of several.
     Safetensors,
 }
@@ -83,6 +88,10 @@ pub struct Save {
     pub workers: Vec<WorkerId>,
     /// How keys are stored.
     pub layout: Layout,
+    /// Where its index and the files of that go: nothing, or a name that ends in a slash.
+    pub subfolder: String,
+    /// Whether an array that is there already gets the new values, and is not refused.
+    pub replaces: bool,
     /// The arrays' bytes.
     pub share: Share,
     /// Small values by key, such as metadata. Only the committer has them.

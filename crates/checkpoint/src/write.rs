@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, BufWriter, Write};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
@@ -10,6 +11,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::cast::Cast;
+use crate::codec::encode;
+use crate::commit::already_there;
 use crate::storage::{Folder, NewFile};
 use crate::{Chunks, Io, Layout, Save, Share};
 
@@ -25,15 +28,18 @@ pub const STAGED: &str = ".byway-";
 /// A file of many chunks is ended once it is this large.
 const PACK_BYTES: u64 = 1 << 30;
 
-/// The elements that are cast at a time.
-const CAST_ELEMENTS: usize = 1 << 17;
+/// Gathers a chunk's blocks and their headers, and still fits a core's cache.
+const BUFFER_BYTES: usize = 400 << 10;
 
 /// One worker's files of one save. Dropping it removes them, unless it was told to keep them.
 pub struct Writer {
     pub(crate) folder: Arc<Folder>,
-    pub(crate) layout: Layout,
-    pub(crate) attempt: u64,
-    worker: WorkerId,
+    layout: Layout,
+    subfolder: String,
+    /// In the name of each of its files.
+    tag: String,
+    count: AtomicUsize,
+    /// The files to remove.
     created: Mutex<Vec<String>>,
     receipt: Mutex<Receipt>,
 }
@@ -61,16 +67,17 @@ pub struct FileWriter {
 impl Writer {
     /// Fails if this worker cannot see the folder, or if a key that must be absent is there.
     pub fn open(location: &str, save: &Save, worker: WorkerId, io: Arc<Io>) -> Result<Arc<Self>> {
-        // Orbax makes its folder in the client, so a worker that lacks it does not share it.
-        let folder = Folder::open(location, matches!(save.share, Share::Tensors(_)), io)?;
+        // The client makes the folder of zarr arrays, so a worker that lacks it does not share it.
+        let folder = Arc::new(Folder::open(location, matches!(save.share, Share::Tensors(_)), io)?);
         for key in &save.absent {
             if folder.find(key)?.is_some() {
-                return Err(Error::invalid(format!("{key} is already there")));
+                return Err(already_there(key));
             }
         }
-        let (folder, layout, attempt) = (Arc::new(folder), save.layout, save.attempt);
-        let (created, receipt) = Default::default();
-        Ok(Arc::new(Self { folder, layout, attempt, worker, created, receipt }))
+        let (layout, subfolder) = (save.layout, save.subfolder.clone());
+        let tag = format!("{:016x}-{worker}", save.attempt);
+        let (count, created, receipt) = Default::default();
+        Ok(Arc::new(Self { folder, layout, subfolder, tag, count, created, receipt }))
     }
 
     /// Writes chunks straight from their shards, which `read` is asked for once each.
@@ -80,6 +87,7 @@ impl Writer {
         zstd: Option<i32>,
         read: impl Fn(&Chunks) -> Result<Bytes> + Sync,
     ) -> Result<()> {
+        self.folder.io.compressed(zstd);
         // A shard that had to be copied off its device is let go with its last chunk.
         let jobs = shards.iter().flat_map(|shard| {
             let bytes = Arc::new(OnceLock::new());
@@ -95,7 +103,7 @@ impl Writer {
                 let chunk = bytes.get(start * size..(start + shard.elements) * size);
                 let chunk = chunk.ok_or_else(|| Error::invalid(format!("no shard holds {key}")))?;
                 let mut file = open.take().map_or_else(|| self.create(), Ok)?;
-                self.folder.io.request(chunk.len(), zstd);
+                self.folder.io.request(chunk.len());
                 encode(chunk, cast, zstd, &mut file.file).map_err(|error| file.failure(error))?;
                 file.end_value(key);
                 match self.layout == Layout::Ocdbt && file.mark < PACK_BYTES {
@@ -112,13 +120,29 @@ impl Writer {
     /// Begins a file under a name that belongs to this attempt.
     pub fn create(self: &Arc<Self>) -> Result<FileWriter> {
         let file = self.create_in(if self.layout == Layout::Ocdbt { PACKED } else { STAGED })?;
-        let file = BufWriter::with_capacity(256 << 10, file);
+        let file = BufWriter::with_capacity(BUFFER_BYTES, file);
         Ok(FileWriter { writer: self.clone(), file, values: Vec::new(), mark: 0 })
     }
 
     /// What has been written since the last call.
     pub fn receipt(&self) -> Receipt {
         std::mem::take(&mut self.receipt.lock())
+    }
+
+    /// Must come before the committer gets the receipt. An index may then name these files at any
+    /// moment, and only the committer knows whether it does. A file that waits to be renamed stays
+    /// this worker's to remove: that fails the commit, or comes too late to matter.
+    pub fn hand_over(&self) {
+        if self.layout == Layout::Ocdbt {
+            self.keep();
+        }
+    }
+
+    /// Takes on the files that another worker has [handed over](Self::hand_over).
+    pub fn adopt(&self, receipt: &Receipt) {
+        if self.layout == Layout::Ocdbt {
+            self.created.lock().extend(receipt.0.iter().map(|written| written.file.clone()));
+        }
     }
 
     /// Leaves the files in place, now that they are committed.
@@ -135,10 +159,9 @@ impl Writer {
     }
 
     fn create_in(&self, start: &str) -> Result<NewFile> {
-        let mut created = self.created.lock();
-        let key = format!("{start}{:016x}-{}-{}", self.attempt, self.worker, created.len());
-        created.push(key.clone());
-        drop(created);
+        let Self { subfolder, tag, count, .. } = self;
+        let key = format!("{subfolder}{start}{tag}-{}", count.fetch_add(1, Relaxed));
+        self.created.lock().push(key.clone());
         self.folder.create(key)
     }
 }
@@ -157,7 +180,7 @@ impl Drop for Writer {
 impl FileWriter {
     /// Adds to the present value. `requested` of the bytes are those of arrays.
     pub fn append(&mut self, bytes: &[u8], requested: usize) -> Result<()> {
-        self.writer.folder.io.request(requested, None);
+        self.writer.folder.io.request(requested);
         self.file.write_all(bytes).map_err(|error| self.failure(error))
     }
 
@@ -186,21 +209,4 @@ impl FileWriter {
     fn failure(&self, error: io::Error) -> Error {
         self.writer.folder.failure("write", &self.file.get_ref().key, error)
     }
-}
-
-fn encode(chunk: &[u8], cast: Cast, zstd: Option<i32>, file: &mut impl Write) -> io::Result<()> {
-    let copy = |sink: &mut dyn Write| {
-        if cast.is_identity() {
-            return sink.write_all(chunk);
-        }
-        let (mut blocks, mut scratch) =
-            (chunk.chunks(CAST_ELEMENTS * cast.from.size()), Vec::new());
-        blocks.try_for_each(|block| sink.write_all(cast.apply(block, &mut scratch)))
-    };
-    let Some(level) = zstd else { return copy(file) };
-    let mut encoder = zstd::Encoder::new(file, level)?;
-    encoder.include_checksum(true)?;
-    encoder.set_pledged_src_size(Some((chunk.len() / cast.from.size() * cast.to.size()) as u64))?;
-    copy(&mut encoder)?;
-    encoder.finish().map(drop)
 }

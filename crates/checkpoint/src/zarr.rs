@@ -1,5 +1,7 @@
 //! The metadata of zarr arrays, versions 2 and 3, with TensorStore's names for the dtypes.
 
+use std::ops::Range;
+
 use byway_array::{DType, Shape};
 use byway_link::Result;
 use serde::Deserialize;
@@ -10,6 +12,11 @@ use crate::{damaged, unsupported};
 
 pub const V2: &str = ".zarray";
 pub const V3: &str = "zarr.json";
+
+/// Metadata that is a file of its own has this member: the CRC-32C of the file as it would be with
+/// [`BLANK`] for a value. Other readers of zarr ignore it.
+const CHECKSUM: &str = "byway_crc32c";
+const BLANK: &str = "00000000";
 
 /// How an array is stored.
 #[derive(Debug, Clone, PartialEq)]
@@ -54,6 +61,29 @@ pub fn prefix(name: &str) -> String {
     if name.is_empty() || name.ends_with('/') { name.into() } else { format!("{name}/") }
 }
 
+/// The text of a document, with a checksum of itself.
+pub fn with_checksum(mut document: Value) -> String {
+    let place =
+        if document["zarr_format"] == 2 { &mut document } else { &mut document["attributes"] };
+    place[CHECKSUM] = BLANK.into();
+    let mut text = document.to_string();
+    let at = checksum_in(text.as_bytes()).expect("it has just been added");
+    text.replace_range(at, &checksum(text.as_bytes()));
+    text
+}
+
+/// Where the digits of a document's checksum are, if it has one.
+pub fn checksum_in(text: &[u8]) -> Option<Range<usize>> {
+    let name = format!("\"{CHECKSUM}\":\"");
+    let mut members = text.windows(name.len() + BLANK.len());
+    let start = members.position(|member| member.starts_with(name.as_bytes()))? + name.len();
+    Some(start..start + BLANK.len())
+}
+
+fn checksum(text: &[u8]) -> String {
+    format!("{:08x}", crc32c::crc32c(text))
+}
+
 impl Keys {
     pub const V2: Self = Self { marked: false, separator: '.' };
     pub const V3: Self = Self { marked: true, separator: '/' };
@@ -71,6 +101,13 @@ impl Keys {
 impl Metadata {
     /// Reads either version.
     pub fn parse(text: &[u8]) -> Result<Self> {
+        // This comes first, or damage could pass for a codec that is not supported.
+        if let Some(at) = checksum_in(text) {
+            let blank = [&text[..at.start], BLANK.as_bytes(), &text[at.end..]].concat();
+            if text[at] != *checksum(&blank).as_bytes() {
+                return Err(damaged("its metadata is damaged: its checksum does not match"));
+            }
+        }
         let document: Value = serde_json::from_slice(text)
             .map_err(|error| damaged(format!("its metadata is not JSON: {error}")))?;
         let metadata = match document["zarr_format"].as_u64() {
@@ -271,6 +308,19 @@ mod tests {
             for document in [metadata.to_v2(), metadata.to_v3()] {
                 let read = Metadata::parse(document.to_string().as_bytes())?;
                 prop_assert_eq!(&Metadata { fills_with_zeros: true, ..read }, &metadata);
+            }
+        }
+
+        #[test]
+        fn a_flipped_bit_never_changes_metadata_with_a_checksum(metadata in any_metadata(), bit: usize) {
+            for document in [metadata.to_v2(), metadata.to_v3()] {
+                let mut text = with_checksum(document).into_bytes();
+                let (good, bit) = (Metadata::parse(&text)?, bit % (text.len() * 8));
+                text[bit / 8] ^= 1 << (bit % 8);
+                match Metadata::parse(&text) {
+                    Ok(read) => prop_assert_eq!(read, good),
+                    Err(error) => prop_assert_eq!(error.code, byway_link::Code::FailedPrecondition),
+                }
             }
         }
 

@@ -48,6 +48,9 @@ pub enum Command {
     /// Look at calibration statistics
     #[command(subcommand)]
     Calibration(crate::calibration::Command),
+    /// Check stored checkpoints
+    #[command(subcommand)]
+    Checkpoint(crate::checkpoint::Command),
 }
 
 #[derive(Debug, Args)]

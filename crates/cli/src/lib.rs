@@ -3,6 +3,7 @@
 mod access;
 mod args;
 mod calibration;
+mod checkpoint;
 mod code;
 mod grace;
 mod logs;
@@ -65,6 +66,7 @@ pub fn main(args: Vec<OsString>, host: &dyn Host) -> i32 {
         Command::Credentials(command) => access::main(command),
         Command::Tunnel(args) => block_on(tunnel::main(args)),
         Command::Calibration(command) => calibration::main(command),
+        Command::Checkpoint(command) => checkpoint::main(command),
         Command::Logs(args) => block_on(logs::main(args)),
         Command::Profile(args) => block_on(profile::main(args)),
         Command::Status(args) => block_on(status::main(args)),

@@ -5,6 +5,7 @@
 
 mod buffers;
 mod calibration;
+mod checkpoint;
 mod client;
 mod colocated;
 mod connection;
@@ -64,6 +65,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_function(wrap_pyfunction!(connection::parse_address, module)?)?;
     calibration::add_to(module)?;
+    checkpoint::add_to(module)?;
     client::add_to(module)?;
     profile::register(module)?;
     module.add_class::<connection::Connection>()?;

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use byway_checkpoint::{Io, Part, REPORT_BYTES, Save, Share, Task, TensorFile, Work, Writer};
+use byway_array::DeviceId;
+use byway_checkpoint::{Io, Load, Part, REPORT_BYTES, Save, Share, Task, TensorFile, Work, Writer};
 use byway_link::{Code, Error, Result, WorkerId, decode, encode};
 use futures_util::future::{BoxFuture, try_join, try_join_all};
 use parking_lot::Mutex;
@@ -17,6 +18,9 @@ use crate::{Context, Feature, Outcome, blocking};
 // The tags of what workers hand each other, beside a worker's id. Lower ones are parts of tensors.
 const RECEIPT: u64 = 1 << 63;
 const COMMITTED: u64 = 3 << 62;
+
+/// A restore onto devices with their own memory has two batches of this size on the host at most.
+const BATCH_BYTES: usize = 512 << 20;
 
 /// Saves and restores arrays, and keeps the totals for the worker's status.
 #[derive(Default)]
@@ -45,6 +49,16 @@ impl Drop for Running {
 }
 
 impl Feature for Checkpoints {
+    /// Safetensors are saved while the script waits, so their shards are copied one at a time.
+    fn host_copies(&self, body: &Bytes) -> Option<Vec<(usize, DeviceId)>> {
+        let Task { work: Work::Save(Save { share: Share::Chunks(shards, _), .. }), .. } =
+            decode(body).ok()?
+        else {
+            return None;
+        };
+        Some(shards.iter().map(|shard| (shard.input, shard.device)).collect())
+    }
+
     fn run(self: Arc<Self>, context: Context, body: Bytes) -> BoxFuture<'static, Result<Outcome>> {
         Box::pin(async move {
             let Task { location, timeout, report, work } = decode(&body)?;
@@ -58,9 +72,8 @@ impl Feature for Checkpoints {
                         Ok((Vec::new(), save(&context, location, task, io, &awaited).await?))
                     }
                     Work::Load(task) => {
-                        let start = Instant::now();
-                        let read = blocking(move || byway_checkpoint::load(&location, &task, io));
-                        Ok::<_, Error>((read.await?, start.elapsed()))
+                        let outputs = vec![Vec::new(); task.arrays.len()];
+                        Ok::<_, Error>((outputs, restore(&context, location, task, io).await?))
                     }
                 }
             };
@@ -118,6 +131,16 @@ fn describe(worker: WorkerId, io: &Io, time: Duration) -> Bytes {
     format!("{text:REPORT_BYTES$}").into()
 }
 
+/// Gives the time that it took.
+async fn restore(context: &Context, location: String, load: Load, io: Arc<Io>) -> Result<Duration> {
+    let (start, sinks) = (Instant::now(), context.sinks.clone());
+    let batch_bytes = if sinks.move_to_devices() { BATCH_BYTES } else { usize::MAX };
+    let put = move |output, shards| sinks.put(output, shards);
+    blocking(move || byway_checkpoint::load_in_batches(&location, &load, io, batch_bytes, put))
+        .await?;
+    Ok(start.elapsed())
+}
+
 /// Gives the time that this worker's own part took, without its wait for the others to finish.
 async fn save(
     context: &Context,
@@ -144,21 +167,27 @@ async fn save(
     if me == save.committer {
         let others = || save.workers.iter().copied().filter(|&worker| worker != me);
         awaited.lock().extend(others());
+        let writer = &writer;
         let fetch = |worker| async move {
-            let receipt = context.fetch(worker, tag(RECEIPT, worker)).await?;
+            let receipt = decode(&context.fetch(worker, tag(RECEIPT, worker)).await?)?;
+            writer.adopt(&receipt);
             awaited.lock().remove(&worker);
-            Ok::<_, Error>((worker, decode(&receipt)?))
+            Ok::<_, Error>((worker, receipt))
         };
         let mut receipts = try_join_all(others().map(fetch)).await?;
         receipts.push((me, receipt));
         let (start, task, writer) = (Instant::now(), save.clone(), writer.clone());
-        blocking(move || writer.commit(&task, &receipts).map(|()| writer.keep())).await?;
+        blocking(move || writer.commit(&task, &receipts)).await?;
         time += start.elapsed();
         let tell = |worker| context.offer(tag(COMMITTED, worker), async { Ok(Bytes::new()) });
         try_join_all(others().map(tell)).await?;
     } else {
         awaited.lock().insert(save.committer);
-        context.offer(tag(RECEIPT, me), async { Ok(encode(&receipt)) }).await?;
+        let hand_over = async {
+            writer.hand_over();
+            Ok(encode(&receipt))
+        };
+        context.offer(tag(RECEIPT, me), hand_over).await?;
         context.fetch(save.committer, tag(COMMITTED, me)).await?;
         writer.keep();
     }
@@ -231,7 +260,7 @@ async fn feed(context: &Context, file: &TensorFile, number: u64) -> Result<()> {
 
 /// The shards of the tensor in hand, so that each is copied off its device only once.
 #[derive(Default)]
-struct Shards(Mutex<HashMap<(usize, byway_array::DeviceId), Bytes>>);
+struct Shards(Mutex<HashMap<(usize, DeviceId), Bytes>>);
 
 impl Shards {
     async fn cut(&self, context: &Context, input: usize, part: Part) -> Result<Bytes> {

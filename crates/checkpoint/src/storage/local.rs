@@ -11,10 +11,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use byway_link::Result;
-use rustix::fs::{self, Advice, AtFlags, Mode, OFlags};
+use rustix::fs::{self, Advice, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
-use super::{Backend, Blob, Sink, Tuning, failure};
+use super::{Backend, Blob, Sink, Tuning, failure, rename_if_absent};
 
 /// The disk is set to work each time that this many bytes have been written.
 const WRITEBACK_BYTES: u64 = 4 << 20;
@@ -92,6 +92,43 @@ impl Backend for Local {
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
         self.with_parents(to, || fs::renameat(&self.0, from, &self.0, to))
+    }
+
+    fn rename_new(&self, from: &str, to: &str) -> io::Result<()> {
+        let rename = || fs::renameat_with(&self.0, from, &self.0, to, RenameFlags::NOREPLACE);
+        match self.with_parents(to, rename) {
+            // NFS and most FUSE file systems take no flags.
+            Err(e) if matches!(e.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => {
+                rename_if_absent(self, from, to)
+            }
+            result => result,
+        }
+    }
+
+    /// A link to a folder is listed as a file is, so that no walk goes round in a circle.
+    fn list(&self, recursive: bool) -> io::Result<Vec<String>> {
+        let (mut keys, mut folders) = (Vec::new(), vec![String::new()]);
+        while let Some(folder) = folders.pop() {
+            for entry in fs::Dir::new(self.open_with(&format!("./{folder}"), OFlags::DIRECTORY)?)? {
+                let entry = entry?;
+                let key = match entry.file_name().to_str() {
+                    Ok("." | "..") | Err(_) => continue,
+                    Ok(name) => format!("{folder}{name}"),
+                };
+                let kind = match entry.file_type() {
+                    FileType::Unknown => FileType::from_raw_mode(
+                        fs::statat(&self.0, &key, AtFlags::SYMLINK_NOFOLLOW)?.st_mode,
+                    ),
+                    kind => kind,
+                };
+                match kind {
+                    FileType::Directory if recursive => folders.push(format!("{key}/")),
+                    FileType::Directory => {}
+                    _ => keys.push(key),
+                }
+            }
+        }
+        Ok(keys)
     }
 
     fn remove(&self, key: &str) -> io::Result<()> {

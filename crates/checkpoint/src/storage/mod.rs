@@ -48,6 +48,12 @@ trait Backend: Send + Sync {
     fn create(&self, key: &str) -> io::Result<Box<dyn Sink>>;
     /// Replaces what is at `to`.
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
+    /// Fails with `AlreadyExists` if something is at `to`.
+    fn rename_new(&self, from: &str, to: &str) -> io::Result<()> {
+        rename_if_absent(self, from, to)
+    }
+    /// The keys of its files, with or without those in subfolders.
+    fn list(&self, recursive: bool) -> io::Result<Vec<String>>;
     fn remove(&self, key: &str) -> io::Result<()>;
     /// Makes the names in a subfolder durable.
     fn sync(&self, folder: &str) -> io::Result<()>;
@@ -147,6 +153,23 @@ impl Folder {
         renamed.map_err(|error| self.failure("put in place", to, error))
     }
 
+    /// Like [`rename`](Self::rename), but returns false rather than replace a file.
+    pub fn rename_new(&self, from: &str, to: &str) -> Result<bool> {
+        self.io.check()?;
+        match self.backend.rename_new(check_key(from)?, check_key(to)?) {
+            Ok(()) => Ok(true),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+            Err(error) => Err(self.failure("put in place", to, error)),
+        }
+    }
+
+    /// The keys of its files in order, with or without those in subfolders.
+    pub fn list(&self, recursive: bool) -> Result<Vec<String>> {
+        let mut keys = self.backend.list(recursive).map_err(|e| self.failure("list", "", e))?;
+        keys.sort_unstable();
+        Ok(keys)
+    }
+
     pub fn remove(&self, key: &str) -> Result<()> {
         self.backend.remove(check_key(key)?).map_err(|error| self.failure("remove", key, error))
     }
@@ -158,6 +181,15 @@ impl Folder {
 
     pub fn failure(&self, verb: &str, key: &str, error: io::Error) -> Error {
         failure(error).context(format_args!("cannot {verb} {}/{key}", self.location))
+    }
+}
+
+/// For storage that cannot look and rename in one step.
+fn rename_if_absent(backend: &(impl Backend + ?Sized), from: &str, to: &str) -> io::Result<()> {
+    match backend.open(to) {
+        Ok(_) => Err(ErrorKind::AlreadyExists.into()),
+        Err(error) if error.kind() == ErrorKind::NotFound => backend.rename(from, to),
+        Err(error) => Err(error),
     }
 }
 

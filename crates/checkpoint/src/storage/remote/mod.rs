@@ -16,6 +16,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use byway_link::{Error, Result};
+use futures_util::TryStreamExt;
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use tokio::runtime::{Builder, Runtime};
@@ -170,6 +171,20 @@ impl Backend for Bucket {
         // The file is in place, and a failure now would tell the caller that it is not.
         let _ = self.remove(from);
         Ok(())
+    }
+
+    fn list(&self, recursive: bool) -> io::Result<Vec<String>> {
+        let prefix = Path::parse(&self.prefix).map_err(io::Error::other)?;
+        let (store, prefix) = (&self.store.reads, Some(&prefix));
+        let objects: Vec<_> = wait(&self.io, async {
+            match recursive {
+                true => store.list(prefix).try_collect().await,
+                false => store.list_with_delimiter(prefix).await.map(|found| found.objects),
+            }
+            .map_err(describe)
+        })?;
+        let keys = objects.iter().filter_map(|o| o.location.as_ref().strip_prefix(&self.prefix));
+        Ok(keys.map(String::from).collect())
     }
 
     /// Also works once the operation is stopped, which is when files are removed.

@@ -1,0 +1,39 @@
+//! The arrays of a checkpoint that the client holds itself.
+
+use byway_array::{DType, Shape};
+use byway_checkpoint::{Format, HostArray, Zarr};
+use byway_link::Error;
+use pyo3::exceptions::PyOSError;
+use pyo3::prelude::*;
+
+use crate::memory;
+
+/// A name, the name of a dtype, a shape, a size for its chunks, and a `byway._worker.shards.Loan`.
+type Described<'py> = (String, String, Vec<usize>, Option<usize>, Bound<'py, PyAny>);
+
+pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(save_host_arrays, module)?)
+}
+
+/// Adds arrays to the folder of an Orbax checkpoint, and returns once they are durable.
+#[pyfunction]
+fn save_host_arrays(
+    py: Python<'_>,
+    location: &str,
+    arrays: Vec<Described<'_>>,
+    layout: (bool, bool, Option<i32>),
+    attempt: u64,
+) -> PyResult<()> {
+    let failure = |error: Error| PyOSError::new_err(format!("saving to {location}: {error}"));
+    let parse = |(name, dtype, shape, chunk_bytes, loan): Described<'_>| {
+        let unknown = || failure(Error::invalid(format!("{name:?} has the unknown dtype {dtype}")));
+        let dtype = DType::from_name(&dtype).ok_or_else(unknown)?;
+        let shape = Shape::new(shape).map_err(|error| failure(error.into()))?;
+        Ok(HostArray { name, dtype, shape, chunk_bytes, bytes: memory::borrow(&loan)? })
+    };
+    let arrays = arrays.into_iter().map(parse).collect::<PyResult<Vec<_>>>()?;
+    let (ocdbt, zarr3, zstd) = layout;
+    let format = Format::Zarr(Zarr { ocdbt, zarr3, zstd });
+    py.detach(|| byway_checkpoint::save_host_arrays(location, &arrays, &format, attempt))
+        .map_err(failure)
+}
