@@ -1,8 +1,12 @@
-.PHONY: checkpoint-faults checkpoint-memory checkpoint-s3
+.PHONY: checkpoint-faults checkpoint-memory checkpoint-models checkpoint-s3
 
 # Needs user namespaces, for a small disk and for a worker without root's rights.
 checkpoint-faults: build
 	$(BIN)/python -m pytest tests/long/checkpoint_faults.py $(ARGS)
+
+# Downloads 350 MB from Hugging Face.
+checkpoint-models: build
+	$(BIN)/python -m pytest tests/long/checkpoint_models.py $(ARGS)
 
 # Needs 12 GiB of memory and 10 GiB of disk.
 checkpoint-memory: build

@@ -13,6 +13,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from orbax.checkpoint._src.serialization import pathways_handler_registry
 
 LAYOUTS = list(itertools.product([True, False], repeat=2))
 DTYPES = [
@@ -95,6 +96,13 @@ def save(path, tree, ocdbt=True, zarr3=False, save_args=None, **options):
 def restore(path, like=None, **options):
     args = like and ocp.checkpoint_utils.construct_restore_args(abstract(like), **options)
     return ocp.PyTreeCheckpointer().restore(path, args=ocp.args.PyTreeRestore(restore_args=args))
+
+
+def colocated_handler():
+    """What `ocp.pathways.register_type_handlers()` would choose for every checkpointer."""
+    handler = pathways_handler_registry.get_pathways_array_handler()
+    registry = ocp.type_handlers.create_type_handler_registry((jax.Array, handler))
+    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
 
 
 def write(folder):

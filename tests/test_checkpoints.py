@@ -30,6 +30,7 @@ from pathwaysutils.persistence import helper
 from pathwaysutils.plugin_executable import PluginExecutable
 
 MINUTE = datetime.timedelta(minutes=1)
+ZSTD_MAGIC = bytes.fromhex("28b52ffd")
 
 
 def put(mesh, array, *spec):
@@ -187,23 +188,16 @@ def test_a_script_needs_no_setting(tmp_path, variable):
     assert byway_run(code(script), devices=1, env=env).stdout.strip() == "[16, 16, 16, 16]"
 
 
-def test_orbax_colocated_python_path(cluster, mesh, tmp_path):
-    from orbax.checkpoint._src.serialization import pathways_handler_registry
-
-    handler = pathways_handler_registry.get_pathways_array_handler()
-    options = {
-        "type_handler_registry": ocp.type_handlers.create_type_handler_registry(
-            (jax.Array, handler)
-        )
-    }
-    state = {"x": put(mesh, noise(8, 8), "w", "d")}
-    save(tmp_path / "c", state, **options)
-    assert len(list((tmp_path / "c").glob("ocdbt.process_*"))) == 2
-    args = ocp.args.PyTreeRestore(restore_args=ocp.checkpoint_utils.construct_restore_args(state))
-    assert_same(
-        ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)).restore(tmp_path / "c", args),
-        state,
-    )
+def test_orbax_colocated_python_path_survives_a_donating_step(cluster, mesh, tmp_path):
+    state, donated = ({"x": put(mesh, noise(8, 8), "w", "d")} for _ in range(2))
+    with ocp.AsyncCheckpointer(trees.colocated_handler()) as checkpointer:
+        checkpointer.save(tmp_path / "c", donated)
+        jax.jit(lambda x: x + 1, donate_argnums=0)(donated["x"]).block_until_ready()
+        checkpointer.wait_until_finished()
+        assert len(list((tmp_path / "c").glob("ocdbt.process_*"))) == 2
+        args = ocp.checkpoint_utils.construct_restore_args(state)
+        restored = checkpointer.restore(tmp_path / "c", ocp.args.PyTreeRestore(restore_args=args))
+    assert_same(restored, state)
     assert_same(restore(tmp_path / "c", state), state)
 
 
@@ -294,8 +288,12 @@ def test_metrics_agree_with_the_files(cluster, mesh, tmp_path, monkeypatch, ocdb
         jax.monitoring.unregister_event_duration_listener(listen)
 
     from_client = ("_", "process_0", "commit_success")
-    size = sum(len(b) for p, b in files(tmp_path).items() if not p.name.startswith(from_client))
-    assert sum(worker["raw_bytes"] for worker in written) == size
+    sizes = {p: len(b) for p, b in files(tmp_path).items() if not p.name.startswith(from_client)}
+    # Orbax merges the workers' index into one of its own, and a restore reads only that.
+    own = {p for p in sizes if not ocdbt or "ocdbt.process_" in str(p)}
+    merged = {p for p in own if ocdbt and not p.read_bytes().startswith(ZSTD_MAGIC)}
+    assert sum(worker["raw_bytes"] for worker in written) == sum(sizes[p] for p in own)
+    size = sum(sizes[p] for p in sizes.keys() - merged)
     # Four replicas are written once, half by each worker, and read once by each worker.
     assert [worker["requested_bytes"] for worker in written] == [2 << 20] * 2
     assert [(w["requested_bytes"], w["raw_bytes"]) for w in were_read] == [(4 << 20, size)] * 2
@@ -315,8 +313,11 @@ def test_metrics_agree_with_the_files(cluster, mesh, tmp_path, monkeypatch, ocdb
 
 
 @pytest.mark.parametrize("spec", [("w",), (None, "w")], ids=["rows", "columns"])
-def test_a_worker_reads_only_its_part_of_a_chunk(cluster, mesh, tmp_path, spec):
-    save(tmp_path / "c", {"x": jnp.asarray(noise(64, 4096))})
+def test_a_worker_reads_only_its_part_of_a_chunk_without_a_checksum(
+    cluster, mesh, tmp_path, monkeypatch, spec
+):
+    monkeypatch.setenv("BYWAY_CHECKPOINT_MEND", "0")
+    save(tmp_path / "c", {"x": jnp.asarray(noise(64, 4096))}, use_compression=False)
     with counting(cluster, "read") as grown:
         array = read(tmp_path / "c", "x", target(mesh, (64, 4096), np.float32, *spec))
     np.testing.assert_array_equal(array, noise(64, 4096))
@@ -347,10 +348,14 @@ def test_a_damaged_chunk_fails_and_names_the_array(
         restore(tmp_path / "c", state)
 
 
-def test_only_an_old_checkpoint_may_leave_out_zeros(cluster, mesh, tmp_path):
+def test_only_an_old_checkpoint_may_leave_out_zeros(cluster, mesh, tmp_path, monkeypatch):
     state = {"x": put(mesh, np.float32([0, 0, 1, 2]), "w")}
+    monkeypatch.setenv("BYWAY_CHECKPOINT_MEND", "0")
     save(tmp_path / "c", state, ocdbt=False)
+    monkeypatch.delenv("BYWAY_CHECKPOINT_MEND")
     (tmp_path / "c/x/0").unlink()
+    with pytest.raises(JaxRuntimeError, match="x/0: it is missing"):
+        restore(tmp_path / "c", state)
     metadata = json.loads((tmp_path / "c/_METADATA").read_text())
     del metadata["store_array_data_equal_to_fill_value"]
     (tmp_path / "c/_METADATA").write_text(json.dumps(metadata))
@@ -375,6 +380,9 @@ def test_what_is_not_there_is_named(cluster, mesh, tmp_path):
         helper.write_arrays(str(tmp_path / "absent"), ["x"], [x], MINUTE).result()
     single = helper.get_write_request(f"{tmp_path}/", "x", x, MINUTE)
     PluginExecutable(single).call([x])[1].result()
+    np.testing.assert_array_equal(read(tmp_path, "x", x), x)
+    with pytest.raises(JaxRuntimeError, match="x/0 is already there"):
+        helper.write_arrays(str(tmp_path), ["x"], [x + 1], MINUTE).result()
     np.testing.assert_array_equal(read(tmp_path, "x", x), x)
     with pytest.raises(JaxRuntimeError, match='"y": no array of that name'):
         read(tmp_path, "y", x)

@@ -1,13 +1,14 @@
 """Hugging Face's safetensors, read and written by the workers.
 
-A path is a `.safetensors` file, an `.index.json` file, or a model's folder. It may also be an
-`s3://` or `gs://` URL. All workers must be able to reach it.
+A path is a safetensors file or an index of them, under any name, or else a model's folder. It may
+also be an `s3://` or `gs://` URL. All workers must be able to reach it.
 """
 
 import json
 import os
 from collections.abc import Mapping
 from contextlib import closing
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from byway import _native
-from byway._checkpoints import persistence
+from byway._checkpoints import persistence, settings
 from byway._checkpoints.persistence import Entry
 from byway._patches import backend
 
@@ -31,7 +32,7 @@ def describe(path: str | os.PathLike[str]) -> dict[str, jax.ShapeDtypeStruct]:
         ClusterError: There is no readable model at `path`, or JAX is not on a byway cluster.
     """
     with closing(_native.Connection(_address())) as connection:
-        reply = connection.call("safetensors.describe", persistence.resolve(path).encode())
+        reply = connection.call("safetensors.describe", _locate(path).encode())
     return {
         name: jax.ShapeDtypeStruct(tuple(shape), np.dtype(dtype))
         for name, (dtype, shape) in json.loads(reply).items()
@@ -69,7 +70,7 @@ def load(
         )
         sharding = _checked(name, target.sharding or common)
         entries.append(Entry(name, target.shape, np.dtype(wanted), sharding, {"resize": resize}))
-    location, timeout = persistence.resolve(path), persistence.timeout_seconds()
+    location, timeout = _locate(path), settings.timeout_seconds()
     arrays = persistence.read(location, entries, "safetensors", timeout)
     return dict(zip(targets, arrays, strict=True))
 
@@ -111,7 +112,7 @@ def save(
         if len(array.sharding.device_set) < len(devices):
             arrays[name] = jax.device_put(array, _replicated(devices))
     location, file = persistence.resolve(path), None
-    if location.endswith(".safetensors"):
+    if location.lower().endswith(".safetensors"):
         location, file = os.path.split(location)
     layout = {
         "file": file,
@@ -119,8 +120,21 @@ def save(
         "metadata": list((metadata or {}).items()),
     }
     entries = [Entry(name, a.shape, a.dtype, a.sharding) for name, a in arrays.items()]
-    timeout = persistence.timeout_seconds()
+    timeout = settings.timeout_seconds()
     persistence.write(location, entries, list(arrays.values()), {"safetensors": layout}, timeout)()
+
+
+def _locate(path: str | os.PathLike[str]) -> str:
+    """Hugging Face's cache keeps a file as a blob, and links to it under its name from a snapshot.
+    Only there is an index beside the files that it names."""
+    location = persistence.resolve(path)
+    blob = Path(location)
+    if blob.parent.name != "blobs" or not os.path.isfile(blob):
+        return location
+    links = sorted(
+        blob.parent.parent.glob("snapshots/**/*.json"), key=lambda link: -link.lstat().st_mtime
+    )
+    return next((str(link) for link in links if link.resolve() == blob.resolve()), location)
 
 
 def _address() -> str:

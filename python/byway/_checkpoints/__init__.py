@@ -1,1 +1,1 @@
-"""The client's half of checkpoints: requests to the workers, and the handlers of Orbax."""
+"""The client's half of checkpoints: requests to the workers, their settings and their metrics."""

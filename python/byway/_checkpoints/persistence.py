@@ -39,20 +39,29 @@ def resolve(path: str | os.PathLike[str]) -> str:
     return text if "://" in text else os.path.join(os.getcwd(), os.path.expanduser(text))
 
 
+def has_storage(location: str) -> bool:
+    """Whether byway's own code can read and write there."""
+    scheme, separator, _ = location.partition("://")
+    return not separator or scheme in ("file", "gs", "s3")
+
+
 def devices_of(sharding: Any) -> tuple[Any, ...]:
     """The devices in the order of the shards."""
     return tuple(sharding._device_assignment)
 
 
-def timeout_seconds(default: float = 3600.0) -> float:
-    text = os.environ.get("BYWAY_CHECKPOINT_TIMEOUT", "").strip()
-    try:
-        seconds = float(text or default)
-    except ValueError:
-        seconds = math.nan
-    if not seconds > 0:
-        raise ValueError(f"BYWAY_CHECKPOINT_TIMEOUT must be seconds above 0, not {text!r}")
-    return min(seconds, 1e9)
+def snapshot(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Copies that outlive a donation or deletion of the arrays, and hold no accelerator's memory.
+
+    On CPUs they move no bytes. On accelerators, a step that donates an array waits for its copy.
+    """
+
+    @functools.cache
+    def place(sharding: Sharding) -> Sharding:
+        is_on_host = devices_of(sharding)[0].platform == "cpu"
+        return sharding if is_on_host else sharding.with_memory_kind("pinned_host")
+
+    return list(jax.device_put(list(arrays), [place(x.sharding) for x in arrays], may_alias=False))
 
 
 def write(
@@ -77,7 +86,9 @@ def write(
     return functools.partial(_finish, "write", location, runs)
 
 
-def read(location: str, entries: Sequence[Entry], source: str, timeout: float) -> list[jax.Array]:
+def read(
+    location: str, entries: Sequence[Entry], source: object, timeout: float
+) -> list[jax.Array]:
     """Restores arrays, and waits for them."""
     groups = _groups(entries)
     runs = [
@@ -165,7 +176,11 @@ class _Run:
     def wait(self) -> list[metrics.Report]:
         """What each worker did."""
         self._token.block_until_ready()
-        rows = {row.tobytes() for row in np.asarray(self._report)}
+        try:
+            rows = {row.tobytes() for row in np.asarray(self._report)}
+        except jax.errors.JaxRuntimeError:
+            # A worker that is lost now takes only its metrics with it, and a save stays durable.
+            return []
         return [metrics.Report(**json.loads(row)) for row in rows]
 
 

@@ -27,6 +27,17 @@ class Patch(NamedTuple):
 
 _BRIDGE, _PXLA, _ARRAY = "jax._src.xla_bridge:", "jax._src.interpreters.pxla:", "jax._src.array:"
 _COLOCATED = "jax.experimental.colocated_python"
+_SERIALIZER = "jax.experimental.array_serialization.tensorstore_impl"
+_SERIALIZATION = "orbax.checkpoint._src.serialization."
+_HANDLERS = _SERIALIZATION + "jax_array_handlers:"
+_NUMPY_HANDLER = _SERIALIZATION + "type_handlers:NumpyHandler."
+_PATHWAYS_HANDLER = _SERIALIZATION + "cloud_pathways_array_handler:CloudPathwaysArrayHandler."
+_PYTREE_HANDLER = (
+    "orbax.checkpoint._src.handlers.base_pytree_checkpoint_handler:BasePyTreeCheckpointHandler."
+)
+_METADATA = "orbax.checkpoint._src.metadata.metadata_manager:MetadataManager."
+_DISPATCHER = "orbax.checkpoint._src.multihost.dispatchers:ColocatedPythonDispatcher."
+_SAFETENSORS = "orbax.checkpoint.experimental.v1._src.layout.safetensors_layout"
 
 PATCHES = (
     Patch(
@@ -134,7 +145,56 @@ PATCHES = (
         is_required=True,
         after="orbax.checkpoint",
     ),
-    Patch("orbax", {}, after="orbax.checkpoint"),
+    Patch(
+        "orbax",
+        {
+            _HANDLERS + "ArrayHandler.serialize": None,
+            _HANDLERS + "ArrayHandler.deserialize": None,
+            _HANDLERS + "SingleReplicaArrayHandler.deserialize": None,
+            _PATHWAYS_HANDLER + "serialize": None,
+            _PATHWAYS_HANDLER + "deserialize": None,
+        },
+        after="orbax.checkpoint",
+    ),
+    Patch(
+        "orbax_host_arrays",
+        {_NUMPY_HANDLER + "_background_serialize": _NUMPY_HANDLER + "serialize"},
+        after="orbax.checkpoint",
+    ),
+    Patch(
+        "orbax_checksums",
+        {
+            _METADATA + "finalize_async": _PYTREE_HANDLER + "finalize",
+            _METADATA + "read_metadata_file": _PYTREE_HANDLER + "restore",
+        },
+        after="orbax.checkpoint",
+    ),
+    Patch(
+        "orbax_colocated",
+        {
+            _DISPATCHER + "device_to_host": _HANDLERS + "_serialize_arrays_with_dispatcher",
+            _DISPATCHER + "to_colocated_python": _DISPATCHER + "dispatch",
+        },
+        after="orbax.checkpoint",
+    ),
+    Patch(
+        "orbax_safetensors",
+        {
+            _SAFETENSORS + ":SafetensorsLayout.__init__": None,
+            _SAFETENSORS + ":SafetensorsLayout._load": _SAFETENSORS + ":SafetensorsLayout.load",
+        },
+        after=_SAFETENSORS,
+    ),
+    Patch(
+        "array_serialization",
+        {
+            _SERIALIZER + ":async_serialize": _SERIALIZER + ":_run_serialization",
+            _SERIALIZER + ":async_deserialize": _SERIALIZER + ":_run_deserialization",
+            _SERIALIZER + ":_run_deserialization": None,
+        },
+        after=_SERIALIZER,
+    ),
+    Patch("downloads", {_ARRAY + "ArrayImpl._value.fget": None, _ARRAY + "Shard.__init__": None}),
     Patch(
         "pathwaysutils",
         {"pathwaysutils.profiling:monkey_patch_jax": "pathwaysutils._initialize:initialize"},
