@@ -30,19 +30,17 @@ def run(pairs: int) -> Iterator[Row]:
             rounds = alternate(lambda: ours.run(own, 1), lambda: orbax.run(theirs, 1), pairs)
             return per_operation(rounds, 1)
 
-        yield _speed("save 1 GiB", "default Orbax", against("save large", "save large"), 2)
-        limits = {
-            "fastest Orbax": against("save large", "save_fastest"),
-            "raw write, fsync": against("save large", "write_raw"),
-        }
-        slower = max(limits, key=lambda name: median(pair[1] for pair in limits[name]))
-        for name, times in limits.items():
-            yield _speed("save 1 GiB", name, times, 0.9 if name == slower else None)
+        yield _speed("save 1 GiB", "default Orbax", against("save large", "save large"), 3)
+        yield _speed("save 1 GiB", "fastest Orbax", against("save large", "save_fastest"))
+        yield _speed("save 1 GiB", "raw write, fsync", against("save large", "write_raw"), 0.9)
 
         expected = orbax.run("checksum large", 1).value
         _check(orbax, "restore byway-large", expected)
         times = race(ours, orbax, "restore orbax-large", 1, pairs, expected)
         yield _speed("restore 1 GiB from default Orbax", "Orbax", times, 1.5)
+        _check(ours, "restore byway-large", expected)
+        times = against("restore byway-large", "restore orbax-large")
+        yield _speed("restore 1 GiB from byway", "Orbax from its default", times, 2)
         yield _speed(
             "restore 1 GiB from byway", "raw read", against("restore byway-large", "read_raw")
         )
