@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import byway
 import pytest
-from byway._patches import flusher
+from byway._patches import backend, flusher
 from harness import byway_run, code
 from jax._src import xla_bridge
 
@@ -25,7 +25,7 @@ def test_threads_that_the_client_starts_have_slack_and_the_script_has_none(monke
 
     def make():
         seen.append(slack_of_new_thread())
-        return xla_bridge.make_ifrt_proxy_client()
+        return backend.make_stock_client()
 
     monkeypatch.setattr(xla_bridge, "_backend_factories", dict(xla_bridge._backend_factories))
     xla_bridge.register_backend_factory("proxy", make, priority=-1)
@@ -37,11 +37,11 @@ def test_threads_that_the_client_starts_have_slack_and_the_script_has_none(monke
 def test_the_client_of_byway_run_is_made_with_slack():
     script = """
         import ctypes, jax, jax.extend.backend
-        from jax._src import xla_bridge
+        from byway._patches import backend
 
         def make():
             print(ctypes.CDLL(None).prctl(30, 0, 0, 0, 0))
-            return xla_bridge.make_ifrt_proxy_client()
+            return backend.make_stock_client()
 
         jax.extend.backend.register_backend_factory("proxy", make, priority=-1)
         jax.devices()

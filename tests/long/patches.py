@@ -1,5 +1,7 @@
 """The differential test notices each required patch that is missing. `make test-patches`."""
 
+import subprocess
+
 import pytest
 from byway._patches import PATCHES
 from harness import byway_run, code, native_run
@@ -28,7 +30,13 @@ def native(tmp_path_factory):
 
 
 def without(unwanted, folder):
-    return observations(byway_run, folder / "files", [*code(WITHOUT), unwanted], check=False)
+    """A script that hangs has observed nothing."""
+    before = [*code(WITHOUT), unwanted]
+    try:
+        return observations(byway_run, folder / "files", before, check=False, timeout=150)
+    except subprocess.TimeoutExpired:
+        print(f"without {unwanted}, the script hangs")
+        return {}
 
 
 def test_nothing_differs_with_all_patches(native, tmp_path):

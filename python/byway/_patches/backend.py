@@ -74,6 +74,8 @@ def connect(make_client: Callable[[], Any]) -> Any:
     if is_from_byway_run():
         # If the cluster of `byway run` has died, the client would retry for minutes.
         _native.Connection(target).close()
+    if "proxy" not in xla_bridge._backend_factories:
+        make_client = make_stock_client
     if is_targeted():
         make_client = functools.partial(flusher.with_slack, make_client)
     # It waits for the workers to join, and does not look for Ctrl-C meanwhile.
@@ -82,6 +84,12 @@ def connect(make_client: Callable[[], Any]) -> Any:
         _sessions[client] = session = Session(target, client)
         session.call("attach", NUMBER.pack(os.getpid()))
     return client
+
+
+def make_stock_client() -> Any:
+    """jax 0.11.2 has the client, but no factory for it."""
+    options = backend.ifrt_proxy.ClientConnectionOptions()
+    return backend.ifrt_proxy.get_client(jax.config.read("jax_backend_target"), options)
 
 
 def fence(client: Any) -> None:
