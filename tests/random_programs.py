@@ -22,6 +22,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src import config
 from jax.experimental import colocated_python, io_callback
 from jax.experimental.multihost_utils import reached_preemption_sync_point
 from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
@@ -80,6 +81,9 @@ class Program:
             for scope in self.rng.sample(SCOPES, self.rng.randrange(3)):
                 scopes.enter_context(scope())
             scopes.enter_context(jax.enable_x64(self.rng.random() < 0.6))
+            # With this on, native JAX itself repeats the first value of an array without axes.
+            is_in_cpp = self.rng.random() < 0.5 and self.shape != ()
+            scopes.enter_context(config.use_cpp_shard_args(is_in_cpp))
             source, arrays = self.source(), []
             self.seen.append(self.way_in)
             move_in = getattr(self, self.way_in)(source)
