@@ -1,8 +1,10 @@
 """Python callbacks, and what follows when one makes a program fail."""
 
+import contextvars
 import gc
 import threading
 import weakref
+from contextlib import suppress
 
 import jax
 import jax.numpy as jnp
@@ -137,3 +139,19 @@ def test_a_buffer_callback_fills_its_outputs_on_every_worker(mesh):
     spec = jax.P(("w", "d"))
     mapped = jax.shard_map(on_shard, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
     np.testing.assert_array_equal(jax.jit(mapped)(np.arange(8.0)), 2 * np.arange(8.0))
+
+
+def test_each_launch_of_a_pure_callback_has_its_callers_context():
+    number = contextvars.ContextVar("number")
+    read = jax.jit(lambda x: jax.pure_callback(lambda _: np.int32(number.get()), like(x), x))
+    results = [(number.set(n), read(jnp.int32(0)))[1] for n in range(4)]
+    assert list(map(int, results)) == [0, 1, 2, 3]
+
+
+def test_the_error_of_a_pure_callback_is_raised_once():
+    fail = jax.jit(lambda x: jax.pure_callback(lambda _: 1 / 0, like(x), x))
+    with suppress(jax.errors.JaxRuntimeError, ExceptionGroup):
+        jax.effects_barrier()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="ZeroDivisionError"):
+        fail(1.0).block_until_ready()
+    jax.effects_barrier()

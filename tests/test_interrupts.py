@@ -214,6 +214,15 @@ def test_ctrl_c_keeps_a_save_and_the_steps_before_it(frozen, tmp_path):
     assert frozen.run(restored) == "[21. 21. 21.]"
 
 
+def test_a_handler_may_use_jax_while_its_loop_is_held_back(frozen, tmp_path):
+    frozen.run("signal.signal(signal.SIGINT, lambda *_: sys.exit(int(step(kept)[0])))")
+    hold_back(frozen, tmp_path / "progress")
+    frozen.process.send_signal(signal.SIGINT)
+    time.sleep(0.5)
+    frozen.tell_worker(signal.SIGCONT)
+    assert frozen.finish() == "SystemExit 2"
+
+
 def test_a_script_with_a_handler_of_its_own_keeps_its_work(frozen, tmp_path):
     frozen.run("(old := signal.signal(signal.SIGINT, lambda *_: sys.exit(7)))")
     frozen.begin(f"run_ahead('{tmp_path}/progress', 30) or np.asarray(y)")

@@ -26,15 +26,19 @@ def test_cpu_names_the_cluster():
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
 def test_callbacks_compute_on_the_local_cpu(wrap):
-    seen = []
+    seen, taken_earlier = [], devices("cpu")[0]
 
     def note(x):
         placed = jax.device_put(np.ones(2), devices("cpu")[0])
         seen.extend([x.devices(), jnp.ones(2).devices(), placed.devices()])
+        with jax.default_device("cpu"):
+            seen.extend([jnp.ones(2).devices(), jax.device_put(x, taken_earlier).devices()])
 
     wrap(lambda x: jax.debug.callback(note, x))(jnp.ones(2))
     jax.effects_barrier()
-    assert seen == [{byway.local_cpu()}] * 3 and byway.local_cpu() not in jax.devices()
+    assert seen == [{byway.local_cpu()}] * 5 and byway.local_cpu() not in jax.devices()
+    with jax.default_device("cpu"):
+        assert jnp.ones(2).devices() == {taken_earlier}
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,32 @@ def test_leaving_a_cluster_finishes_its_calls(tmp_path):
     assert os.listdir(tmp_path) == ["done"]
 
 
+def test_work_may_begin_while_python_exits(up):
+    source = """
+        import atexit, jax
+        from jax.experimental.colocated_python import colocated_python
+
+        @atexit.register
+        def report():
+            x = colocated_python(lambda x: x + 1)(jax.device_put(1, jax.devices()[0]))
+            jax.jit(lambda x: jax.debug.print("{}", x))(x)
+    """
+    assert up.run(code(source), timeout=60).stdout == "2\n"
+
+
+def test_a_forked_child_finishes_its_callbacks(up):
+    source = """
+        import multiprocessing, time, jax
+
+        def work():
+            report = jax.jit(lambda x: jax.debug.callback(lambda x: time.sleep(0.2) or print(x), x))
+            [report(n) for n in range(3)]
+
+        multiprocessing.get_context("fork").Process(target=work).start()
+    """
+    assert up.run(code(source)).stdout == "0\n1\n2\n"
+
+
 def test_only_errors_that_the_script_has_not_met_are_shown(up, tmp_path):
     source = """
         remotely(lambda x: {}["unread"])(x)
@@ -100,7 +126,7 @@ def test_a_long_wait_is_announced_and_only_a_second_ctrl_c_ends_it(up, tmp_path)
         process.send_signal(signal.SIGINT)
         assert "Press Ctrl-C again" in process.stderr.readline()
         process.send_signal(signal.SIGINT)
-        process.wait(60)
+        assert "Panic" not in process.communicate(timeout=60)[1]
     eventually(lambda: not up.status()["clients"])
 
 

@@ -18,6 +18,9 @@ _SETTINGS = (
     "threefry_partitionable",
     "numpy_dtype_promotion",
     "numpy_rank_promotion",
+    "debug_nans",
+    "debug_infs",
+    "disable_jit",
 )
 
 type Settings = tuple[tuple[str, Any], ...]

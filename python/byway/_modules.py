@@ -22,7 +22,7 @@ from typing import Any
 
 import jax
 
-from byway import _native, _session
+from byway import _native, _threads
 from byway._envelope import Envelope, Manifest, Module, current_settings
 from byway._patches import backend, output
 from byway._session import NUMBER, Session
@@ -68,7 +68,7 @@ class Server:
         self._generation = 0
         # Where the modules of `import_on_workers` are, beside `sys.path`.
         self._roots: list[str] = []
-        _session.start_thread("modules", self._serve)
+        _threads.start("modules", self._serve)
 
     def manifest(self) -> Manifest:
         loaded = {name: _spec_of(name) for name in list(self._served) if name in sys.modules}

@@ -2,9 +2,7 @@
 
 import struct
 import sys
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import closing, suppress
 from typing import Any
 
@@ -14,6 +12,8 @@ NUMBER = struct.Struct("<Q")
 
 # How long a call such as `finish` may wait, in milliseconds.
 BRIEFLY, FOR_EVER = NUMBER.pack(1000), NUMBER.pack(2**63)
+
+_IDLE_CONNECTIONS = 4
 
 
 class Session:
@@ -38,7 +38,8 @@ class Session:
         except IndexError:
             connection = _native.Connection(self.address)
         reply = connection.call(f"session.{name}", self.secret + body)
-        self._idle.append(connection)
+        if len(self._idle) < _IDLE_CONNECTIONS:
+            self._idle.append(connection)
         return reply
 
 
@@ -46,30 +47,6 @@ def say(message: str) -> None:
     """Writes one line to the script's stderr, which may be closed."""
     with suppress(OSError, ValueError):
         print(f"byway: {message}", file=sys.stderr, flush=True)
-
-
-def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
-    thread = threading.Thread(target=target, name=f"byway-{name}", daemon=True)
-    thread.start()
-    return thread
-
-
-def interruptibly[T](wait: Callable[[], T]) -> T:
-    """Runs a wait that does not look for signals on another thread, which Ctrl-C leaves behind."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(wait())
-        except BaseException as error:  # noqa: BLE001
-            outcome.set_exception(error)
-
-    try:
-        start_thread("wait", run)
-    except RuntimeError:
-        # Python is exiting.
-        run()
-    return outcome.result()
 
 
 def on_cell(event: str, callback: Callable[[], object]) -> None:

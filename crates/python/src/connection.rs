@@ -74,16 +74,15 @@ fn address(text: &str) -> PyResult<Address> {
 /// the interpreter may be shutting down.
 fn wait<T>(runtime: &Runtime, future: impl Future<Output = byway_link::Result<T>>) -> PyResult<T> {
     let is_main = nix::unistd::gettid() == nix::unistd::getpid();
-    runtime.block_on(async {
-        let mut future = std::pin::pin!(future);
-        if !is_main {
-            return future.await.map_err(to_python);
+    if !is_main {
+        return runtime.block_on(future).map_err(to_python);
+    }
+    let mut future = std::pin::pin!(future);
+    loop {
+        match runtime.block_on(async { tokio::time::timeout(SIGNAL_CHECK, &mut future).await }) {
+            Ok(result) => return result.map_err(to_python),
+            // This must be outside the runtime, since a handler may make a call of its own.
+            Err(_) => Python::attach(|py| py.check_signals())?,
         }
-        loop {
-            match tokio::time::timeout(SIGNAL_CHECK, &mut future).await {
-                Ok(result) => return result.map_err(to_python),
-                Err(_) => Python::attach(|py| py.check_signals())?,
-            }
-        }
-    })
+    }
 }

@@ -47,6 +47,8 @@ PATCHES = (
             _BRIDGE + "_init_backend": _BRIDGE + "backends",
             _BRIDGE + "devices": None,
             _BRIDGE + "local_devices": None,
+            _PXLA + "get_default_device": None,
+            "jax._src.dispatch:_device_put_impl": "jax._src.dispatch:_batched_device_put_impl",
         },
         is_required=True,
     ),

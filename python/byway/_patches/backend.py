@@ -13,10 +13,10 @@ from jax.extend import backend
 from jax.extend.ifrt_programs import ifrt_programs
 from jaxlib import utils
 
-from byway import _native
+from byway import _native, _threads
 from byway._patches import _installer, flusher
 from byway._proxy import bypassing_proxy
-from byway._session import NUMBER, Session, interruptibly
+from byway._session import NUMBER, Session
 
 _ERROR, _FATAL = 2, 3
 
@@ -79,7 +79,7 @@ def connect(make_client: Callable[[], Any]) -> Any:
     if is_targeted():
         make_client = functools.partial(flusher.with_slack, make_client)
     # It waits for the workers to join, and does not look for Ctrl-C meanwhile.
-    client = interruptibly(make_client)
+    client = _threads.interruptibly(make_client)
     if hasattr(client.devices()[0], "byway_worker"):
         _sessions[client] = session = Session(target, client)
         session.call("attach", NUMBER.pack(os.getpid()))
@@ -97,7 +97,7 @@ def fence(client: Any) -> None:
     program = ifrt_programs.make_plugin_program('{"fence_request": {}}')
     options = ifrt_programs.make_plugin_compile_options()
     with suppress(jax.errors.JaxRuntimeError):
-        interruptibly(lambda: client.compile_ifrt_program(program, options))
+        _threads.interruptibly(lambda: client.compile_ifrt_program(program, options))
 
 
 def platform_of_target() -> str:

@@ -25,7 +25,7 @@ import numpy as np
 from jax._src import config, dispatch
 from jaxlib import _jax
 
-from byway import _buffer_callbacks, _native, _session
+from byway import _buffer_callbacks, _native, _threads
 from byway._patches import backend, platforms
 from byway._session import NUMBER
 
@@ -75,8 +75,9 @@ def compile_with(
 
 
 @contextmanager
-def launching(executable: Any) -> Iterator[None]:
+def launching(launcher: Any) -> Iterator[None]:
     """Has the callbacks of the launch in this block run under this thread's settings."""
+    executable = launcher.xla_executable
     group, devices = _groups.get(id(executable)), executable.local_devices()
     if group is None or len(devices) > 1:
         yield
@@ -88,10 +89,16 @@ def launching(executable: Any) -> Iterator[None]:
     if not (_is_same(settings, group.settings) and _is_same(context, group.context)):
         if group.last_launch is not None:
             with suppress(jax.errors.JaxRuntimeError):
-                _session.interruptibly(group.last_launch.block_until_ready)
+                _threads.interruptibly(group.last_launch.block_until_ready)
         group.settings, group.context = settings, context
+    tokens = dispatch.runtime_tokens.output_runtime_tokens
+    earlier = tokens.get(devices[0])
     yield
-    group.last_launch = dispatch.runtime_tokens.output_runtime_tokens.get(devices[0])
+    group.last_launch = tokens.pop(devices[0])
+    # The error of a pure callback is raised once, and natively not by `jax.effects_barrier` too.
+    has_effects = launcher.has_unordered_effects or launcher.ordered_effects
+    if (token := group.last_launch if has_effects else earlier) is not None:
+        tokens[devices[0]] = token
 
 
 def is_in_callback() -> bool:
@@ -139,9 +146,7 @@ class _Mailbox:
             self._owner.close()
 
     def _start_thread(self) -> None:
-        # While Python exits it starts no threads, and those that there are must do.
-        with suppress(RuntimeError):
-            _session.start_thread("callbacks", self._serve)
+        _threads.start("callbacks", self._serve)
 
     def _serve(self) -> None:
         # By this the controller knows, and refuses, a launch that would wait for its own callback.

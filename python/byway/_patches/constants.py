@@ -15,7 +15,7 @@ import jax
 from jax._src import pjit, stages
 from jaxlib import _jax
 
-from byway import _native, _session
+from byway import _native, _session, _threads
 from byway._patches import backend
 
 # How often a worker has gone or come, and whether all are up.
@@ -67,7 +67,7 @@ class _Watch:
         # If the cluster has gone, the upload says so.
         with suppress(_native.ClusterError):
             self.changes, self.is_whole = _ROSTER.unpack(session.call("roster"))
-            _session.start_thread("constants", lambda: self._follow(session))
+            _threads.start("constants", lambda: self._follow(session))
 
     def _follow(self, session: _session.Session) -> None:
         with suppress(_native.ClusterError):

@@ -7,6 +7,7 @@ and saves, whichever thread started them.
 
 import atexit
 import json
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +15,7 @@ from typing import Any
 
 import jax
 
-from byway import _native, _session
+from byway import _native, _session, _threads
 from byway._patches import backend, interrupts, output, pacing
 from byway._session import BRIEFLY, FOR_EVER, NUMBER
 
@@ -33,11 +34,14 @@ def install() -> None:
     atexit.register(backend.silence_client)
 
 
+def adopt(client: Any) -> None:
+    # A forked child of `multiprocessing` ends without `atexit`, but with its own finalizers.
+    if "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process():
+        sys.modules["multiprocessing.util"].Finalize(None, _leave, exitpriority=0)
+
+
 def clear_backends(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    if (client := backend.current()) is not None:
-        with suppress(_native.ClusterError):
-            _finish(client)
-        colocated_calls.are_pending = False
+    _leave()
     stock(*args, **kwargs)
 
 
@@ -53,7 +57,7 @@ def block_until_ready(stock: Callable[..., None], self: Any) -> None:
                 token.block_until_ready()
 
     if tokens:
-        _session.interruptibly(wait)
+        _threads.interruptibly(wait)
     stock(self)
     if colocated_calls.are_pending:
         backend.fence(client)
@@ -61,6 +65,13 @@ def block_until_ready(stock: Callable[..., None], self: Any) -> None:
         colocated_calls.are_pending = False
         if errors := json.loads(reply)[1]:
             raise jax.errors.JaxRuntimeError("\n".join(errors))
+
+
+def _leave() -> None:
+    if (client := backend.current()) is not None:
+        with suppress(_native.ClusterError):
+            _finish(client)
+        colocated_calls.are_pending = False
 
 
 def _finish(client: Any) -> None:
@@ -74,8 +85,9 @@ def _finish(client: Any) -> None:
         try:
             _wait(client, "again")
         except KeyboardInterrupt:
-            backend.session_of(client).call("mark")
-            interrupts.drop_queue(client)
+            if interrupts.drops == drops:
+                backend.session_of(client).call("mark")
+                interrupts.drop_queue(client)
             raise
 
 

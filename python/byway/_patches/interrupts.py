@@ -8,15 +8,17 @@ that the main thread is not held up by a compiler. A handler of the script's nev
 import json
 import os
 import signal
+import sys
 import threading
 import time
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from types import FrameType
 from typing import Any, NoReturn
 
 from jax._src import dispatch
 
-from byway import _native, _session
+from byway import _native, _session, _threads
 from byway._patches import backend
 from byway._session import BRIEFLY, FOR_EVER
 
@@ -25,6 +27,8 @@ _DROP_SECONDS = 20
 
 # The handler writes this behind the numbers of the signals, which shows which ones it has seen.
 _MARK = b"\0"
+
+_COMPILING_MODULES = ("jax._src.compiler", "jax._src.stages")
 
 # How often the queue has been dropped.
 drops = 0
@@ -37,7 +41,7 @@ _marks_written = 0
 # The handler waits for a cancellation that is under way, which could hit a later program.
 _cancelling = threading.Lock()
 # Follows the work from before a first Ctrl-C until that has ended.
-_follower: threading.Thread | None = None
+_follower: Future[None] | None = None
 
 
 def adopt(client: Any) -> None:
@@ -45,7 +49,7 @@ def adopt(client: Any) -> None:
     if _wakeup_fd is None:
         reader, _wakeup_fd = os.pipe()
         os.set_blocking(_wakeup_fd, False)
-        _session.start_thread("signals", lambda: _free_main_thread(reader))
+        _threads.start("signals", lambda: _free_main_thread(reader))
         # asyncio and others compare the present handler with this name, and restore it from there.
         signal.default_int_handler = _handle
         # Jupyter puts Python's own back before each cell.
@@ -56,7 +60,7 @@ def adopt(client: Any) -> None:
 
 def is_pending() -> bool:
     """Whether the next Ctrl-C drops the queue."""
-    return _follower is not None and _follower.is_alive()
+    return _follower is not None and not _follower.done()
 
 
 def _arm() -> None:
@@ -93,9 +97,7 @@ def _handle(number: int, frame: FrameType | None) -> NoReturn:
         if is_pending():
             drop_queue(client)
         else:
-            # While Python exits it starts no threads.
-            with suppress(RuntimeError):
-                _follower = _session.start_thread("interrupt", lambda: _follow(session))
+            _follower = _threads.submit("interrupt", lambda: _follow(session))
     raise KeyboardInterrupt
 
 
@@ -122,9 +124,7 @@ def drop_queue(client: Any) -> None:
                 backend.session_of(client).call("interrupt")
 
     try:
-        _session.start_thread("interrupt", drop).join(_DROP_SECONDS)
-    except RuntimeError:
-        drop()
+        wait([_threads.submit("interrupt", drop)], _DROP_SECONDS)
     finally:
         # From here on it would hit what the script does next.
         is_wanted = False
@@ -147,6 +147,12 @@ def _free_main_thread(reader: int) -> None:
             with _cancelling:
                 if _marks_written > marks_read or signal.getsignal(signal.SIGINT) is not _handle:
                     break
-                if (client := backend.current()) is not None:
+                if (client := backend.current()) is not None and _is_compiling():
                     with suppress(_native.ClusterError):
                         backend.session_of(client).call("cancel")
+
+
+def _is_compiling() -> bool:
+    """Whether the main thread waits for a compiler, or for a program's text or costs."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return frame is not None and frame.f_globals.get("__name__") in _COMPILING_MODULES

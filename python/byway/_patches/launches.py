@@ -13,5 +13,5 @@ def call(stock: Callable[..., Any], self: Any, *args: Any) -> Any:
     pacing.before_launch(client)
     if not self.has_host_callbacks:
         return stock(self, *args)
-    with callbacks.launching(self.xla_executable):
+    with callbacks.launching(self):
         return stock(self, *args)

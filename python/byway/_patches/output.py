@@ -1,12 +1,11 @@
 """What the workers print for this client, passed on to its `sys.stderr`: a terminal or a cell."""
 
-import _thread
 import atexit
 import sys
 from contextlib import suppress
 from typing import Any
 
-from byway import _native, _session
+from byway import _native, _session, _threads
 from byway._patches import backend
 
 
@@ -20,7 +19,7 @@ def adopt(client: Any) -> None:
     connection = _native.Connection(session.address)
     connection.call("session.follow", session.secret)
     # Jupyter would send all that a `threading.Thread` prints to the cell that started it.
-    _thread.start_new_thread(_relay, (connection, session.secret))
+    _threads.start_unlisted(lambda: _relay(connection, session.secret))
 
 
 def drain() -> None:

@@ -32,7 +32,7 @@ def stream() -> int:
 
 class _Grant(threading.local):
     def __init__(self) -> None:
-        self.left, self.generation = _FEWEST, 0
+        self.left = self.generation = 0
         stream()
 
 

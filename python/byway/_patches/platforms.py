@@ -6,13 +6,12 @@ which only `byway.local_cpu` and callbacks still reach.
 """
 
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
-from jax._src import xla_bridge
+from jax._src import config, xla_bridge
 
 from byway import _session
 from byway._patches import _installer, backend, children
@@ -21,11 +20,10 @@ from byway._patches import _installer, backend, children
 _LOCAL = "byway_local_cpu"
 
 
-class _Scope(threading.local):
-    is_local = False
-
-
-_scope = _Scope()
+# It is part of the key of JAX's caches, since it changes where a function runs.
+_is_local = config.config_ext.Config(
+    "byway_on_local_cpu", False, include_in_jit_key=True, include_in_trace_context=True
+)
 
 
 def local_cpu() -> Any:
@@ -36,12 +34,12 @@ def local_cpu() -> Any:
 
 @contextmanager
 def on_local_cpu() -> Iterator[None]:
-    """In this thread, makes `jax.devices("cpu")` name this process's own CPU."""
-    earlier, _scope.is_local = _scope.is_local, True
+    """In this thread, puts the local CPU in the place of `cpu` and of a cluster's CPUs."""
+    earlier = _is_local.swap_local(True)
     try:
         yield
     finally:
-        _scope.is_local = earlier
+        _is_local.set_local(earlier)
 
 
 def backends(stock: Callable[[], Any]) -> Any:
@@ -77,8 +75,26 @@ def local_devices(
     return stock(process_index, _resolve(backend), host_id)
 
 
+def get_default_device(stock: Callable[[], Any]) -> Any:
+    return _local_for(stock())
+
+
+def device_put_impl(stock: Callable[..., Any], x: Any, *, device: Any, **options: Any) -> Any:
+    return stock(x, device=_local_for(device), **options)
+
+
+def _local_for(place: Any) -> Any:
+    """A script may have taken a device from `jax.devices("cpu")` to compute on in its callbacks."""
+    if not _is_local.value:
+        return place
+    is_one_device = isinstance(place, jax.sharding.Sharding) and place.num_devices == 1
+    device = place._device_assignment[0] if is_one_device else place
+    is_remote = isinstance(device, jax.Device) and backend.address_of(device.client) is not None
+    return local_cpu() if is_remote and device.platform == "cpu" else place
+
+
 def _resolve(name: Any) -> Any:
-    return local_cpu().client if _scope.is_local and name == "cpu" else name
+    return local_cpu().client if _is_local.value and name == "cpu" else name
 
 
 def _choose_cluster() -> None:

@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any
 
 import byway
-from byway import _session
+from byway import _threads
 from byway._patches import backend
 
 _POLL_SECONDS = 1.0
@@ -37,8 +37,9 @@ class _Notices:
         self._signalled: set[Hashable] = set()
         self._is_pending = False
         self._steps: set[int] = set()
-        # The newest step that was asked about, and the thread that asked.
-        self._newest: tuple[int, int] | None = None
+        self._newest: int | None = None
+        # The step that each thread has asked about last.
+        self._asked = threading.local()
 
     def hear(self, process: Hashable) -> None:
         with self._lock:
@@ -51,12 +52,11 @@ class _Notices:
 
     def has_reached(self, step: int) -> bool:
         with self._lock:
-            thread = threading.get_ident()
             # Orbax asks about a step several times, and later again from a thread of the save's.
-            # The answer must stay the same. Only the loop itself goes back to an earlier step.
-            newest, loop = self._newest or (step - 1, thread)
-            if step > newest or (step < newest and thread == loop):
-                self._newest = step, thread
+            # The answer must stay the same. Only a loop moves on, also back to an earlier step.
+            last, self._asked.step = getattr(self._asked, "step", step), step
+            if step != last or self._newest is None or step > self._newest:
+                self._newest = step
                 if self._is_pending:
                     self._is_pending = False
                     self._steps.add(step)
@@ -76,7 +76,7 @@ def reached_preemption_sync_point(stock: Callable[[int], bool], step_id: int) ->
     if client is not None and client not in _watched:
         _watched.add(client)
         reference, address = weakref.ref(client), backend.session_of(client).address
-        _session.start_thread("preemption", lambda: _poll(reference, address))
+        _threads.start("preemption", lambda: _poll(reference, address))
     return _notices.has_reached(int(step_id))
 
 

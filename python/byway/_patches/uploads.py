@@ -9,6 +9,7 @@ Every array passes `batched_device_put` for that. jaxlib has two short cuts arou
 `shard_args` and in the calls of compiled functions, and the other wrappers close those.
 """
 
+import itertools
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -32,8 +33,9 @@ _LENT_BYTES = _UNSENT_BYTES // 4
 # `jit` hands NumPy arguments straight to the client, except those with a layout. This stands in.
 _NO_LAYOUT: Any = object()
 
-# The size of each copy that the client still holds, by the copy's id.
+# The copies that the client may still hold, with their sizes.
 _unsent: dict[int, tuple["weakref.ref[Any]", int]] = {}
+_numbers = itertools.count()
 
 
 def batched_device_put(
@@ -53,7 +55,7 @@ def batched_device_put(
     result = stock(aval, sharding, xs, *args, **kw)
     # Only now: a traceback could keep the copies of a refused upload alive for ever.
     lent = [weakref.ref(copy) for copy in copies.values() if not copy.flags.owndata]
-    _unsent.update(map(_entry, copies.values()))
+    _unsent.update({next(_numbers): (weakref.ref(it), it.nbytes) for it in copies.values()})
     del xs, copies
     _wait_while(lambda: any(view() is not None for view in lent))
     return result
@@ -72,7 +74,12 @@ def cc_shard_arg(stock: Callable[..., Any], x: Any, sharding: Any, layout: Any) 
 def get_fastpath_data(
     stock: Callable[..., Any], executable: Any, out_tree: Any, args_flat: Any, *args: Any, **kw: Any
 ) -> Any:
-    return _divert(stock(executable, out_tree, args_flat, *args, **kw), args_flat)
+    data = stock(executable, out_tree, args_flat, *args, **kw)
+    is_remote = data is not None and backend.address_of(data.xla_executable.client) is not None
+    # Each launch with callbacks must pass Python, which gives them the caller's settings.
+    if is_remote and executable.unsafe_call.has_host_callbacks:
+        return None
+    return _divert(data, args_flat)
 
 
 def create_cpp_call(stock: Callable[..., Any], self: Any, params: Any) -> Any:
@@ -124,13 +131,14 @@ def _copy(x: np.ndarray[Any, Any], copies: dict[Any, Any]) -> Any:
     return copies[view]
 
 
-def _entry(copy: np.ndarray[Any, Any]) -> tuple[int, tuple["weakref.ref[Any]", int]]:
-    key = id(copy)
-    return key, (weakref.ref(copy, lambda _: _unsent.pop(key, None)), copy.nbytes)
-
-
 def _is_full() -> bool:
-    sizes = [size for _, size in _unsent.copy().values()]
+    """Drops the entries of sent copies. A weak reference's callback could swallow Ctrl-C."""
+    sizes = []
+    for number, (copy, size) in _unsent.copy().items():
+        if copy() is None:
+            _unsent.pop(number, None)
+        else:
+            sizes.append(size)
     return len(sizes) >= _UNSENT_SHARDS or sum(sizes) >= _UNSENT_BYTES
 
 
