@@ -87,9 +87,12 @@ class Program:
             source, arrays = self.source(), []
             self.seen.append(self.way_in)
             move_in = getattr(self, self.way_in)(source)
+            # Native JAX keeps an array object's 32-bit copy while a result aliases that, and
+            # would use it again. So such a source comes as a new view of the same memory.
+            is_narrowed = jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype
             for _ in range(REPEATS):
                 self.fill(source)
-                arrays.append(move_in())
+                arrays.append(move_in(source[...] if is_narrowed else source))
             self.fill(source)
             for _ in range(self.rng.randrange(3)):
                 arrays.append(self.draw("then_")(arrays.pop()))
@@ -128,39 +131,37 @@ class Program:
         axes = self.rng.choice([(), ("a",), (("a", "b"),), ("b", "a")])[: len(self.shape)]
         return NamedSharding(Mesh(np.reshape(devices, (2, 2)), ("a", "b")), P(*axes))
 
-    def in_asarray(self, source):
-        return lambda: jnp.asarray(source)
+    def in_asarray(self, example):
+        return jnp.asarray
 
-    def in_device_put(self, source):
+    def in_device_put(self, example):
         sharding = self.sharding()
-        return lambda: jax.device_put({"x": source}, sharding)["x"]
+        return lambda x: jax.device_put({"x": x}, sharding)["x"]
 
-    def in_shard_by_shard(self, source):
+    def in_shard_by_shard(self, example):
         sharding = self.sharding()
-        return lambda: jax.make_array_from_callback(self.shape, sharding, lambda i: source[*i, ...])
+        return lambda x: jax.make_array_from_callback(self.shape, sharding, lambda i: x[*i, ...])
 
-    def in_jit(self, source):
+    def in_jit(self, example):
         # jaxlib takes a NumPy scalar and an array without axes for the same kind of argument.
-        same(source[()])
-        return lambda: same(source)
+        same(example[()])
+        return same
 
-    def in_jit_by_keyword(self, source):
+    def in_jit_by_keyword(self, example):
         function = jax.jit(lambda n, *, b, a: b)
-        return lambda: function(1, b=source, a=jnp.zeros(()))
+        return lambda x: function(1, b=x, a=jnp.zeros(()))
 
-    def in_jit_with_shardings(self, source):
-        function = jax.jit(lambda x: x, in_shardings=self.sharding())
-        return lambda: function(source)
+    def in_jit_with_shardings(self, example):
+        return jax.jit(lambda x: x, in_shardings=self.sharding())
 
-    def in_compiled(self, source):
-        compiled = jax.jit(lambda unused, x: x).lower(0, source).compile()
-        return lambda: compiled(0, source)
+    def in_compiled(self, example):
+        return functools.partial(jax.jit(lambda unused, x: x).lower(0, example).compile(), 0)
 
-    def in_eager(self, source):
-        return lambda: jax.lax.add(source, source) if self.dtype != bool else jnp.invert(source)
+    def in_eager(self, example):
+        return jnp.invert if self.dtype == bool else lambda x: jax.lax.add(x, x)
 
-    def in_dlpack(self, source):
-        return lambda: (jnp.asarray if self.dtype == jnp.bfloat16 else jnp.from_dlpack)(source)
+    def in_dlpack(self, example):
+        return jnp.asarray if self.dtype == jnp.bfloat16 else jnp.from_dlpack
 
     def then_donate(self, x):
         return donating(x)

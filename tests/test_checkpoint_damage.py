@@ -35,8 +35,9 @@ def files(folder):
 
 
 def flip(path):
+    """A file holds one, two or four equal chunks, so this hits elements and no header."""
     data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 4
+    data[len(data) // 3] ^= 4
     path.write_bytes(data)
 
 
