@@ -15,7 +15,11 @@ checkpoint-memory: build
 .venv/seaweedfs/bin/weed: | .venv/.tools
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/seaweedfs" --channel conda-forge seaweedfs
 
-# Runs in a network namespace that has only loopback.
+ISOLATED := unshare -rn --pid --fork --mount-proc --kill-child $(BIN)/python -m benchmarks.isolation
+
+# Runs in network namespaces that have only loopback, and needs curl and 8 GiB of memory.
+checkpoint-s3: export PATH := $(CURDIR)/.venv/seaweedfs/bin:$(PATH)
 checkpoint-s3: build .venv/seaweedfs/bin/weed
-	PATH="$(CURDIR)/.venv/seaweedfs/bin:$$PATH" unshare -rn $(BIN)/python -m benchmarks.isolation \
-		$(BIN)/python -m pytest tests/long/checkpoint_s3.py $(ARGS)
+	$(ISOLATED) $(BIN)/python -m pytest tests/long/checkpoint_s3.py $(ARGS)
+	$(ISOLATED) $(BIN)/python -m pytest tests/long/checkpoint_s3_limits.py $(ARGS)
+	$(ISOLATED) $(BIN)/python -m benchmarks.stores

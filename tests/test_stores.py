@@ -9,9 +9,10 @@ from benchmarks import isolation
 from benchmarks.contest import BenchmarkError
 
 
-def test_a_simulated_s3():
+@pytest.mark.parametrize("name", ["on_s3", "orbax_on_s3", "credentials"])
+def test_in_a_network_namespace(name):
     try:
-        command = isolation.wrap([sys.executable, "-m", "pytest", "tests/isolated/on_s3.py"])
+        command = isolation.wrap([sys.executable, "-m", "pytest", f"tests/isolated/{name}.py"])
     except BenchmarkError as error:
         pytest.skip(str(error))
     run(command, timeout=280, cwd=ROOT)

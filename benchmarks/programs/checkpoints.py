@@ -5,13 +5,11 @@ Arguments: a folder that the contestants share, this one's name, and the large t
 
 import gc
 import os
-import shutil
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import byway
@@ -19,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+from etils.epath import Path
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -72,7 +71,7 @@ def checksum(tree: Tree) -> int:
 
 
 def clear(path: Path) -> Path:
-    shutil.rmtree(path, ignore_errors=True)
+    path.rmtree(missing_ok=True)
     os.sync()
     return path
 

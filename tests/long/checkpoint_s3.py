@@ -1,79 +1,42 @@
 """Saves to and restores from a SeaweedFS that the tests start, where there is only loopback."""
 
 import datetime
-import json
-import os
-import subprocess
-import time
 
 import byway
 import jax
 import numpy as np
+import psutil
 import pytest
+import stores
 import tensorstore as ts
 from byway import safetensors
 from byway._checkpoints import persistence
-from harness import eventually, run
+from checkpoint_trees import LAYOUTS, assert_same, mesh_of, restore, save, state
+from etils import epath
+from harness import BYWAY, ROOT, background, byway_command, code, eventually, native_run, run
 from jax.errors import JaxRuntimeError
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 from pathwaysutils.persistence import helper
-
-from benchmarks import isolation
+from stores import sharding
 
 ENDPOINT = "http://127.0.0.1:8333"
-ENVIRONMENT = {
-    "AWS_ENDPOINT": ENDPOINT,
-    "AWS_ALLOW_HTTP": "true",
-    "AWS_REGION": "us-east-1",
-    "AWS_ACCESS_KEY_ID": "tester",
-    "AWS_SECRET_ACCESS_KEY": "only-for-tests",
-}
 # Each worker's half takes three parts of an upload.
 VALUES = np.random.default_rng(0).standard_normal((10, 1 << 20), np.float32)
 
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    isolation.require()
     folder = tmp_path_factory.mktemp("seaweed")
-    keys = {"accessKey": "tester", "secretKey": "only-for-tests"}
-    identity = {
-        "name": "tester",
-        "credentials": [keys],
-        "actions": ["Admin", "Read", "Write", "List"],
-    }
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    flags = ["-ip=127.0.0.1", f"-dir={folder}", "-volume.max=32", "-master.volumeSizeLimitMB=256"]
-    command = [
-        "weed",
-        "server",
-        *flags,
-        "-master.telemetry=false",
-        "-s3",
-        f"-s3.config={folder}/s3.json",
-    ]
     with (
-        open(folder / "log", "w") as log,
-        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
-        pytest.MonkeyPatch.context() as patch,
+        stores.environment(folder, AWS_ENDPOINT=ENDPOINT, AWS_REGION="us-east-1", **stores.KEYS),
+        stores.seaweedfs(folder, "models") as server,
+        byway.start(workers=2),
     ):
-        try:
-            for name in [n for n in os.environ if n.startswith("AWS_") or "proxy" in n.lower()]:
-                patch.delenv(name)
-            for name, value in ENVIRONMENT.items():
-                patch.setenv(name, value)
-            sign = ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", "tester:only-for-tests"]
-            create = ["curl", "--fail", "--request", "PUT", *sign, f"{ENDPOINT}/models"]
-            eventually(lambda: time.sleep(0.2) or run(create, check=False).returncode == 0, 60)
-            with byway.start(workers=2):
-                yield server
-        finally:
-            server.kill()
+        yield server
 
 
-def sharding(*spec):
-    return NamedSharding(Mesh(np.array(jax.devices()), ("x",)), P(*spec))
+def files(path):
+    path = epath.Path(path)
+    return path._backend.fs(path).find(str(path))
 
 
 def oracle(prefix, driver, ocdbt):
@@ -96,11 +59,9 @@ def test_a_stock_request_reads_as_every_layout(store):
         assert np.array_equal(oracle("my run", driver, ocdbt), VALUES)
 
 
-def test_packed_and_compressed(store):
-    x = jax.device_put(VALUES, sharding("x"))
-    entry = persistence.Entry("größe", x.shape, x.dtype, x.sharding)
-    layout = {"zarr": {"ocdbt": True, "zarr3": False, "zstd": 1}}
-    persistence.write("s3://models/packed", [entry], [x], layout, 60)()
+def test_packed_and_compressed(store, monkeypatch):
+    monkeypatch.setenv("BYWAY_CHECKPOINT_ZSTD", "1")
+    save("s3://models/packed", {"größe": jax.device_put(VALUES, sharding("x"))})
     assert np.array_equal(read("s3://models/packed"), VALUES)
     assert np.array_equal(oracle("packed", "zarr", True), VALUES)
 
@@ -111,6 +72,62 @@ def test_safetensors(store):
     loaded = safetensors.load("s3://models/hub", sharding("x"))
     assert loaded.keys() == tensors.keys()
     assert all(np.array_equal(array, VALUES) for array in loaded.values())
+
+
+def test_every_layout_round_trips_and_a_download_opens_in_plain_orbax(store, tmp_path):
+    tree = state(mesh_of(jax.devices()), empty=True)
+    for ocdbt, zarr3 in LAYOUTS:
+        save(path := f"s3://models/all layouts/{ocdbt}-{zarr3}", tree, ocdbt, zarr3)
+        assert_same(restore(path, tree), tree)
+    for name in files("s3://models/all layouts"):
+        copy = tmp_path / name.split("/", 2)[2]
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(epath.Path(f"s3://{name}").read_bytes())
+    checked = native_run([ROOT / "tests/checkpoint_trees.py", "check", tmp_path])
+    assert len(checked.stdout.split()) == len(LAYOUTS)
+
+
+TRAINING = """
+    import jax, jax.numpy as jnp, orbax.checkpoint as ocp, sys
+    jax.set_mesh(jax.make_mesh((2,), ("x",)))
+    x = jnp.zeros(1 << 26, jnp.int32, out_sharding=jax.P("x"))
+    options = ocp.CheckpointManagerOptions(max_to_keep=2)
+    with ocp.CheckpointManager("s3://models/run", options=options) as manager:
+        last = manager.latest_step() or 0
+        if last:
+            x = manager.restore(last, args=ocp.args.StandardRestore({"x": x}))["x"]
+        print("resumed", last, x.min(), x.max(), flush=True)
+        for step in range(last + 1, int(sys.argv[1]) + 1):
+            x += 1
+            manager.save(step, args=ocp.args.StandardSave({"x": x}))
+    print("kept", *manager.all_steps())
+"""
+
+
+def test_a_manager_resumes_after_a_killed_save_and_deletes_old_steps(store):
+    def train(steps):
+        return byway_command([*code(TRAINING), steps], devices=1)
+
+    def is_half_written():
+        return any("/3/default/ocdbt.process_" in name for name in files("s3://models/run/3"))
+
+    assert run(train(2)).stdout == "resumed 0 0 0\nkept 1 2\n"
+    with background(train(3)) as job:
+        assert job.stdout.readline() == "resumed 2 2 2\n"
+        everyone = [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]
+        eventually(is_half_written)
+        for process in everyone:
+            process.kill()
+    assert "models/run/3/commit_success.txt" not in files("s3://models/run")
+    verdict = run([BYWAY, "checkpoint", "verify", "s3://models/run"]).stdout.splitlines()
+    assert verdict == [
+        "skipped: 3: its save has not finished",
+        "arrays: 2 intact, 0 unchecked, 0 damaged",
+    ]
+    done = run(train(5))
+    assert done.stdout == "resumed 2 2 2\nkept 4 5\n" and "Credentials" not in done.stderr
+    assert {name.split("/")[2] for name in files("s3://models/run")} == {"4", "5"}
+    assert run(train(5)).stdout == "resumed 5 5 5\nkept 4 5\n"
 
 
 def test_what_is_not_there_is_named(store):

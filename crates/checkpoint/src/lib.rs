@@ -32,6 +32,7 @@ pub use io::Io;
 pub use load::{load, load_in_batches};
 pub use plan::{Format, Placed, Zarr, plan_load, plan_save};
 pub use safetensors::{Block, Part, describe};
+pub use storage::{S3Access, s3_access};
 pub use task::{
     Chunks, FEATURE, Layout, Load, REPORT_BYTES, Save, Share, Source, Task, TensorFile, Wanted,
     Work,

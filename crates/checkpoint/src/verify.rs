@@ -12,11 +12,15 @@ use crate::storage::Folder;
 use crate::stored::{Catalog, Stored, TREE_METADATA};
 use crate::{Source, damaged, grid, model, safetensors, zarr};
 
-/// The SHA-256 of each file that Orbax itself wrote. `byway/_checkpoints/checksums.py` writes it.
+/// The SHA-256 of each file that Orbax itself wrote. `_patches/orbax_checksums.py` writes it.
 const CHECKSUMS: &str = "_BYWAY_CHECKSUMS";
 
 /// In the name of a folder that Orbax has not committed.
 const UNFINISHED: &str = ".orbax-checkpoint-tmp";
+
+/// In a bucket, Orbax writes the first file when it begins a save and the second to commit it.
+const BEGUN: &str = "_CHECKPOINT_METADATA";
+const COMMITTED: &str = "commit_success.txt";
 
 /// What became of one array, or of one file of metadata.
 #[derive(Debug)]
@@ -59,8 +63,9 @@ pub fn verify(location: &str) -> Result<Vec<Finding>> {
             };
         }
     };
-    let (unfinished, files): (Vec<_>, Vec<_>) =
-        files.iter().map(String::as_str).partition(|file| file.contains(UNFINISHED));
+    let mut files = Vec::from_iter(files.iter().map(String::as_str));
+    let unfinished = unfinished(location, &files);
+    files.retain(|file| !unfinished.iter().any(|folder| file.starts_with(folder)));
     let mut findings = Vec::new();
     let inside = |folder: &str| format!("{}/{folder}", location.trim_end_matches('/'));
     for (root, files) in by_checkpoint(&files) {
@@ -82,13 +87,26 @@ pub fn verify(location: &str) -> Result<Vec<Finding>> {
         }
     }
     findings.extend(tensors.iter().map(|(file, name)| unchecked(file, name)));
-    let unfinished = unfinished.iter().filter_map(|path| path.split_inclusive(UNFINISHED).next());
-    findings.extend(BTreeSet::from_iter(unfinished).into_iter().map(|path| Finding {
+    findings.extend(unfinished.into_iter().map(|path| Finding {
         path: path.into(),
         is_array: false,
         verdict: Verdict::Skipped("its save has not finished".into()),
     }));
     Ok(findings)
+}
+
+/// The folders of the saves that Orbax has not committed. `files` are in order.
+fn unfinished<'a>(location: &str, files: &[&'a str]) -> BTreeSet<&'a str> {
+    let is_bucket = ["s3://", "gs://"].iter().any(|scheme| location.starts_with(scheme));
+    let has = |key: String| files.binary_search(&key.as_str()).is_ok();
+    let folder = |file: &&'a str| match (file.find(UNFINISHED), split(file)) {
+        (Some(at), _) => Some(&file[..at + UNFINISHED.len()]),
+        (None, (folder, BEGUN)) if is_bucket && !has(format!("{folder}{COMMITTED}")) => {
+            Some(folder)
+        }
+        _ => None,
+    };
+    files.iter().filter_map(folder).collect()
 }
 
 /// The folder of each Orbax item, OCDBT database or lone array, with the files below it.

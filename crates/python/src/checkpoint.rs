@@ -1,7 +1,7 @@
-//! The arrays of a checkpoint that the client holds itself.
+//! The part of a checkpoint that the client writes itself.
 
 use byway_array::{DType, Shape};
-use byway_checkpoint::{Format, HostArray, Zarr};
+use byway_checkpoint::{Format, HostArray, S3Access, Zarr};
 use byway_link::Error;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
@@ -12,7 +12,20 @@ use crate::memory;
 type Described<'py> = (String, String, Vec<usize>, Option<usize>, Bound<'py, PyAny>);
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(s3_access, module)?)?;
     module.add_function(wrap_pyfunction!(save_host_arrays, module)?)
+}
+
+/// A key's id, its secret and the token of its session.
+type Keys = (String, String, Option<String>);
+
+/// A bucket's endpoint unless that is Amazon's, its region, and keys for it.
+#[pyfunction]
+fn s3_access(py: Python<'_>, bucket: &str) -> PyResult<(Option<String>, String, Keys)> {
+    let access = py.detach(|| byway_checkpoint::s3_access(bucket));
+    let S3Access { endpoint, region, keys } =
+        access.map_err(|error| PyOSError::new_err(error.to_string()))?;
+    Ok((endpoint, region, (keys.key_id.clone(), keys.secret_key.clone(), keys.token.clone())))
 }
 
 /// Adds arrays to the folder of an Orbax checkpoint, and returns once they are durable.

@@ -37,6 +37,9 @@ _PYTREE_HANDLER = (
 )
 _METADATA = "orbax.checkpoint._src.metadata.metadata_manager:MetadataManager."
 _DISPATCHER = "orbax.checkpoint._src.multihost.dispatchers:ColocatedPythonDispatcher."
+_ATOMICITY = "orbax.checkpoint._src.path.atomicity_defaults:"
+_SPECS = _SERIALIZATION + "tensorstore_utils:"
+_FSSPEC = "etils.epath.backend:_FileSystemSpecBackend."
 _SAFETENSORS = "orbax.checkpoint.experimental.v1._src.layout.safetensors_layout"
 
 PATCHES = (
@@ -168,6 +171,35 @@ PATCHES = (
         {
             _METADATA + "finalize_async": _PYTREE_HANDLER + "finalize",
             _METADATA + "read_metadata_file": _PYTREE_HANDLER + "restore",
+        },
+        after="orbax.checkpoint",
+    ),
+    Patch(
+        "orbax_s3",
+        {
+            _ATOMICITY + "get_default_temporary_path_class": None,
+            _ATOMICITY + "get_item_default_temporary_path_class": None,
+            _SPECS + "_use_gcs_driver": _SPECS + "_build_ocdbt_kvstore_tspec",
+            _SPECS + "_normalize_path": _SPECS + "_build_ocdbt_kvstore_tspec",
+            "orbax.checkpoint._src.path.gcs_utils:get_kvstore_for_gcs": (
+                _SPECS + "_build_ocdbt_kvstore_tspec"
+            ),
+        },
+        after="orbax.checkpoint",
+    ),
+    Patch(
+        "s3_paths",
+        {
+            "etils.epath.gpath:_GPath._backend.fget": None,
+            _FSSPEC + "fs": None,
+            _FSSPEC + "exists": None,
+            _FSSPEC + "isdir": None,
+            _FSSPEC + "listdir": None,
+            _FSSPEC + "makedirs": None,
+            _FSSPEC + "mkdir": None,
+            _FSSPEC + "rename": None,
+            _FSSPEC + "replace": None,
+            _FSSPEC + "rmtree": None,
         },
         after="orbax.checkpoint",
     ),

@@ -13,6 +13,7 @@ use bytes::Bytes;
 use byway_link::{Code, Error, Result};
 use parking_lot::Mutex;
 
+pub use self::remote::{S3Access, s3_access};
 use crate::{Io, damaged};
 
 /// How many files one operation keeps open for reading.

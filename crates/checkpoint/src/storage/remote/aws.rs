@@ -31,6 +31,23 @@ const DEFAULT_REGION: Region = Region::from_static("us-east-1");
 /// Temporary credentials are renewed this long before they expire, or at half their life.
 const RENEW_BEFORE: Duration = Duration::from_secs(5 * 60);
 
+/// Where a bucket is and who may use it, for a library that would not find that out by itself.
+pub struct S3Access {
+    /// `None` for Amazon's own S3.
+    pub endpoint: Option<String>,
+    /// The bucket's region.
+    pub region: String,
+    /// Keys that are valid for some minutes at least.
+    pub keys: Arc<AwsCredential>,
+}
+
+/// What [`connect`] has found out about a bucket.
+pub struct Located {
+    endpoint: Option<String>,
+    region: String,
+    credentials: Arc<Credentials>,
+}
+
 /// Asks the SDK's chain of providers, and keeps the answer while it is valid.
 #[derive(Debug)]
 struct Credentials {
@@ -72,19 +89,29 @@ pub async fn connect(bucket: &str) -> io::Result<Store> {
             found.unwrap_or_else(|| fallback.to_string())
         }
     };
-    if let Some(endpoint) = endpoint {
-        builder = builder.with_endpoint(check_endpoint(&endpoint)?);
+    if let Some(endpoint) = &endpoint {
+        builder = builder.with_endpoint(check_endpoint(endpoint)?);
     }
     let chain = sdk.credentials_provider().expect("the default chain is loaded");
     let credentials = Arc::new(Credentials { chain, cached: Mutex::default() });
-    let builder = builder.with_region(region).with_credentials(credentials);
+    let builder = builder.with_region(&region).with_credentials(credentials.clone());
     let build = |timeout| {
         let builder = builder.clone().with_client_options(options(timeout));
         builder.with_retry(http::retries(timeout)).build().map_err(describe)
     };
     let writes = build(WRITE_TIMEOUT)?;
     let copier = PartCopier::new(writes.clone(), bucket, http::client(&options(WRITE_TIMEOUT))?);
-    Ok(Store::new(build(READ_TIMEOUT)?, writes, can_copy_parts(&builder).then_some(copier)))
+    let mut store = Store::new(build(READ_TIMEOUT)?, writes);
+    store.copier = can_copy_parts(&builder).then_some(copier);
+    store.s3 = Some(Located { endpoint, region, credentials });
+    Ok(store)
+}
+
+impl Located {
+    pub async fn access(&self) -> io::Result<S3Access> {
+        let keys = self.credentials.get_credential().await.map_err(describe)?;
+        Ok(S3Access { endpoint: self.endpoint.clone(), region: self.region.clone(), keys })
+    }
 }
 
 /// Certificates to trust beside the system's.

@@ -29,7 +29,7 @@ pub fn connect(bucket: &str) -> io::Result<Store> {
         builder.with_retry(http::retries(timeout)).build().map_err(describe)
     };
     // Google copies an object of any size in one request, and has no way to copy a part.
-    Ok(Store::new(build(READ_TIMEOUT)?, build(WRITE_TIMEOUT)?, None))
+    Ok(Store::new(build(READ_TIMEOUT)?, build(WRITE_TIMEOUT)?))
 }
 
 #[async_trait]

@@ -22,6 +22,7 @@ use object_store::path::Path;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
 
+pub use self::aws::S3Access;
 use self::store::Store;
 use self::upload::Upload;
 use super::{Backend, Blob, Sink, Tuning, failure};
@@ -80,13 +81,8 @@ struct Object {
 
 pub fn open(scheme: &str, path: &str, io: Arc<Io>) -> Result<(Box<dyn Backend>, Tuning)> {
     let (bucket, prefix) = path.split_once('/').unwrap_or((path, ""));
-    if bucket.is_empty() || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._:".contains(c))
-    {
-        return Err(Error::invalid(format!("{scheme}://{path} names no bucket")));
-    }
     let limits = LIMITS.as_ref().map_err(Error::clone)?;
-    let store = wait(&io, Store::shared(scheme, bucket))
-        .map_err(|error| failure(error).context(format_args!("cannot open {scheme}://{path}")))?;
+    let store = connect(scheme, bucket, path, &io)?;
     let prefix = prefix.split('/').filter(|part| !part.is_empty()).map(|part| format!("{part}/"));
     let tuning = Tuning {
         block: download::BLOCK_BYTES,
@@ -95,6 +91,23 @@ pub fn open(scheme: &str, path: &str, io: Arc<Io>) -> Result<(Box<dyn Backend>, 
         unfinished: limits.requests,
     };
     Ok((Box::new(Bucket { store, prefix: prefix.collect(), limits, io }), tuning))
+}
+
+/// What a worker would use to reach a bucket in S3. Blocks.
+pub fn s3_access(bucket: &str) -> Result<S3Access> {
+    let io = Io::default();
+    let store = connect("s3", bucket, bucket, &io)?;
+    let access = wait(&io, store.s3.as_ref().expect("it is in S3").access());
+    access.map_err(|error| failure(error).context(format_args!("cannot open s3://{bucket}")))
+}
+
+fn connect(scheme: &str, bucket: &str, path: &str, io: &Io) -> Result<Arc<Store>> {
+    if bucket.is_empty() || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._:".contains(c))
+    {
+        return Err(Error::invalid(format!("{scheme}://{path} names no bucket")));
+    }
+    wait(io, Store::shared(scheme, bucket))
+        .map_err(|error| failure(error).context(format_args!("cannot open {scheme}://{path}")))
 }
 
 /// Blocks until the request ends, or drops it once the operation is stopped.

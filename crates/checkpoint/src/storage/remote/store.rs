@@ -26,6 +26,7 @@ pub struct Store {
     pub writes: Box<dyn Writable>,
     /// For a store that copies a large object in parts.
     pub copier: Option<PartCopier>,
+    pub s3: Option<aws::Located>,
     made: Instant,
 }
 
@@ -34,8 +35,9 @@ pub trait Writable: ObjectStore + MultipartStore {}
 impl<T: ObjectStore + MultipartStore> Writable for T {}
 
 impl Store {
-    pub fn new(reads: impl ObjectStore, writes: impl Writable, copier: Option<PartCopier>) -> Self {
-        Self { reads: Box::new(reads), writes: Box::new(writes), copier, made: Instant::now() }
+    pub fn new(reads: impl ObjectStore, writes: impl Writable) -> Self {
+        let (reads, writes) = (Box::new(reads), Box::new(writes));
+        Self { reads, writes, copier: None, s3: None, made: Instant::now() }
     }
 
     /// Safe to cancel.
