@@ -1,32 +1,41 @@
 # Every target sets up what it needs in .venv, from Rust, make and any Python 3.
 
 BIN := .venv/bin
-SOURCES := Cargo.toml Cargo.lock $(shell find crates -type f)
+SOURCES := pyproject.toml Cargo.toml Cargo.lock $(shell find crates -type f)
+
+# Installs exactly what a file in requirements/ lists.
+INSTALL := install --quiet --no-deps
 
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 
 .PHONY: build demo test lint bench wheel clean
 
-build: .venv/.built
+# The targets share one environment, and many of the tests measure time.
+.NOTPARALLEL:
 
-.venv/.tools: pyproject.toml
-	test -x $(BIN)/python || "$$(python3 scripts/find_python.py)" -m venv --clear .venv
-	$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	$(BIN)/python -m pip install --quiet --group dev
+build: .venv/.dev .venv/.built
+
+$(BIN)/python:
+	test -x $@ || "$$(python3 scripts/find_python.py)" -m venv --clear .venv
+
+.venv/.demo .venv/.dev .venv/.uv: .venv/.%: requirements/%.txt | $(BIN)/python
+	$(BIN)/python -m pip $(INSTALL) --requirement $<
 	touch $@
 
-.venv/.built: .venv/.tools $(SOURCES)
-	env -u CONDA_PREFIX VIRTUAL_ENV="$(CURDIR)/.venv" $(BIN)/maturin develop --release --quiet
+# Without --group, maturin would install the whole `dev` group.
+.venv/.built: $(SOURCES) | .venv/.demo
+	env -u CONDA_PREFIX VIRTUAL_ENV="$(CURDIR)/.venv" PIP_QUIET=1 \
+		$(BIN)/maturin develop --release --quiet --group demo
 	touch $@
 
-demo: build
+demo: .venv/.built
 	$(BIN)/byway run --workers 2 --devices-per-worker 2 -- $(BIN)/python examples/train_lm.py $(ARGS)
 
 test: build
 	cargo test --locked --workspace --exclude byway-python
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: .venv/.tools
+lint: .venv/.dev
 	cargo fmt --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(BIN)/ruff check
@@ -36,10 +45,10 @@ lint: .venv/.tools
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
 
-wheel: .venv/.tools
+wheel: .venv/.demo
 	$(BIN)/maturin build --out dist
 
-# Targets too long for `make test`.
+# The long suites, and the targets that are seldom needed.
 include $(wildcard make/*.mk)
 
 clean:

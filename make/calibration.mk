@@ -2,12 +2,12 @@
 
 tensorflow: .venv/tensorflow/.installed
 
-.venv/tensorflow/.installed: | .venv/.tools
-	$(BIN)/python -m venv --clear .venv/tensorflow
-	.venv/tensorflow/bin/python -m pip install --quiet tensorflow-cpu==2.22.0
+.venv/tensorflow/.installed: requirements/tensorflow.txt | .venv/.demo
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -m pip --python $(@D) $(INSTALL) --requirement $<
 	touch $@
 
 bench: tensorflow
 
 test-calibration-tensorflow: build tensorflow
-	$(BIN)/python -m pytest tests/check_calibration_tensorflow.py
+	$(BIN)/python -m pytest tests/long/calibration_tensorflow.py $(ARGS)

@@ -12,14 +12,17 @@ checkpoint-models: build
 checkpoint-memory: build
 	$(BIN)/python -m benchmarks.checkpoints 10
 
-.venv/seaweedfs/bin/weed: | .venv/.tools
-	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/seaweedfs" --channel conda-forge seaweedfs
+.venv/seaweedfs/.installed: requirements/seaweedfs.txt | $(BIN)/python
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" \
+		--override-channels --channel conda-forge --file $<
+	touch $@
 
 ISOLATED := unshare -rn --pid --fork --mount-proc --kill-child $(BIN)/python -m benchmarks.isolation
 
 # Runs in network namespaces that have only loopback, and needs curl and 8 GiB of memory.
 checkpoint-s3: export PATH := $(CURDIR)/.venv/seaweedfs/bin:$(PATH)
-checkpoint-s3: build .venv/seaweedfs/bin/weed
+checkpoint-s3: build .venv/seaweedfs/.installed
 	$(ISOLATED) $(BIN)/python -m pytest tests/long/checkpoint_s3.py $(ARGS)
 	$(ISOLATED) $(BIN)/python -m pytest tests/long/checkpoint_s3_limits.py $(ARGS)
 	$(ISOLATED) $(BIN)/python -m benchmarks.stores

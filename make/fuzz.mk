@@ -12,7 +12,7 @@ FUZZ_RUN := -max_total_time=$(SECONDS_EACH) -rss_limit_mb=512 -malloc_limit_mb=2
 .PHONY: fuzz
 
 target/tools/bin/cargo-fuzz:
-	cargo install --quiet --debug --locked --root target/tools cargo-fuzz
+	cargo install --quiet --debug --locked --root target/tools cargo-fuzz@0.13.2
 
 # The workspace's lock file, so that the versions that are fuzzed are those that ship.
 fuzz/Cargo.lock: Cargo.lock

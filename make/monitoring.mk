@@ -4,5 +4,4 @@
 test-page: build
 	test -n "$$CHROMIUM" || command -v chromium >/dev/null || \
 		{ apt-get update && apt-get install --yes --no-install-recommends chromium fonts-dejavu-core; }
-	$(BIN)/python -m pip install --quiet playwright
-	$(BIN)/python -m pytest tests/browser/status_page.py $(ARGS)
+	$(BIN)/python -m pytest tests/long/status_page.py $(ARGS)

@@ -2,4 +2,4 @@
 
 # Makes three environments and builds the extension from scratch, so it takes some minutes.
 test-packaging: build wheel
-	$(BIN)/python -m pytest tests/packaging $(ARGS)
+	$(BIN)/python -m pytest tests/long/installs.py $(ARGS)

@@ -7,7 +7,6 @@ idle:
 bench: idle
 
 scaling-plot: build idle
-	$(BIN)/python -m pip install --quiet matplotlib
 	$(BIN)/python -m benchmarks.scale docs/scaling.png
 
 # Needs 6 GiB of memory.

@@ -28,11 +28,11 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
 });
 
 fn parse(request: proto::IfrtRequest) -> Request {
-    let (ticket, request) = byway_ifrt::parse(request);
+    let (reply_to, request) = byway_ifrt::parse(request);
     if let Request::Regroup { how: Regroup::Reshard(specs), .. } = &request {
         specs.iter().for_each(use_spec);
     }
-    Responder::default().respond(ticket, Ok(Response::Done));
+    Responder::default().respond(reply_to, Ok(Response::Done));
     request
 }
 

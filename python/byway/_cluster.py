@@ -114,7 +114,7 @@ def start(
 def _attach(command: str, flags: list[str], failure: str) -> tuple[str, "subprocess.Popen[str]"]:
     """Starts a `byway` command that ends with this process, in place of the current cluster."""
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "byway", command, "--attached", "--port=0", *flags],
+        [sys.executable, *_native.attached_arguments(command), *flags],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -128,7 +128,7 @@ def _attach(command: str, flags: list[str], failure: str) -> tuple[str, "subproc
     relay.start()
     try:
         with process.stdout as lines:
-            ready = next((line for line in lines if line.startswith("ready ")), None)
+            ready = next(filter(None, map(_native.ready_address, lines)), None)
         if ready is None:
             relay.join(timeout=1)
             raise _native.ClusterError(f"{failure}:\n" + "".join(last_lines).strip())
@@ -137,7 +137,7 @@ def _attach(command: str, flags: list[str], failure: str) -> tuple[str, "subproc
     except BaseException:
         _stop(process)
         raise
-    return _normalize(ready.split()[1]), process
+    return ready, process
 
 
 def connect(address: str = "127.0.0.1", *, credentials: _Path | None = None) -> Cluster:
@@ -188,7 +188,7 @@ def status(address: str | None = None, *, credentials: _Path | None = None) -> d
 
 def _status(address: str, credentials: str | None) -> dict[str, Any]:
     with closing(_native.Connection(address, credentials)) as connection:
-        result: dict[str, Any] = json.loads(connection.call("status"))
+        result: dict[str, Any] = json.loads(connection.status())
     return result
 
 
@@ -214,9 +214,8 @@ def _relay(stream: IO[str], last_lines: deque[str]) -> None:
 def _stop(process: "subprocess.Popen[str]") -> None:
     assert process.stdin is not None
     if not process.stdin.closed:
-        # A line does what closing the pipe would do, also while a forked child holds it open.
         with suppress(OSError), process.stdin:
-            process.stdin.write("stop\n")
+            print(_native.STOP_LINE, file=process.stdin)
     try:
         process.wait(timeout=10)
     except subprocess.TimeoutExpired:

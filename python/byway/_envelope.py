@@ -29,7 +29,7 @@ type Settings = tuple[tuple[str, Any], ...]
 class Manifest(NamedTuple):
     """Which modules are a script's own, and where a worker gets them."""
 
-    mailbox: int
+    queue: int
     names: frozenset[str]
     # Rises when the script has reloaded a module.
     generation: int
@@ -53,11 +53,11 @@ class Envelope(NamedTuple):
     manifest: Manifest | None
     contents: bytes
 
-    def seal(self) -> bytes:
+    def encode(self) -> bytes:
         return _MAGIC + pickle.dumps(tuple(self))
 
     @classmethod
-    def open(cls, data: bytes) -> Self:
+    def decode(cls, data: bytes) -> Self:
         if data.startswith(_MAGIC):
             return cls(*pickle.loads(data[len(_MAGIC) :]))
         return cls((), None, data)

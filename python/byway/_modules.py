@@ -14,7 +14,7 @@ import sys
 import sysconfig
 import threading
 import weakref
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -24,8 +24,8 @@ import jax
 
 from byway import _native, _threads
 from byway._envelope import Envelope, Manifest, Module, current_settings
+from byway._native import Session
 from byway._patches import backend, output
-from byway._session import NUMBER, Session
 
 # The largest file that goes along with a module which names it, unless it is a library.
 _DATA_BYTES = 8 << 20
@@ -59,8 +59,8 @@ class Server:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._owner = _native.Connection(session.address)
-        self._mailbox = self._owner.call("mailbox.open")
-        session.call("mailbox", self._mailbox)
+        self._queue = self._owner.open_callback_queue()
+        session.serve_modules(self._queue)
         self._served: dict[str, Module | None] = {}
         self._files: dict[str, bytes] = {}
         # By these a reload is noticed.
@@ -86,7 +86,7 @@ class Server:
                     stem for stem, _, kind in stems if kind in ("", "py") or kind[-2:] == "so"
                 }
         names = {name for name in names if name.isidentifier()} - {"__main__"}
-        return Manifest(NUMBER.unpack(self._mailbox)[0], frozenset(names), self._generation)
+        return Manifest(self._queue, frozenset(names), self._generation)
 
     def import_on_workers(self, module: str | os.PathLike[str] | ModuleType) -> None:
         name = module.__name__ if isinstance(module, ModuleType) else os.fspath(module)
@@ -101,7 +101,7 @@ class Server:
         served = set(self._served)
         try:
             request = Envelope(current_settings(), self.manifest(), name.encode())
-            self._session.call("import", request.seal())
+            self._session.import_on_workers(request.encode())
         except _native.ClusterError:
             # The user may correct these files and try again.
             self._served = {k: v for k, v in self._served.copy().items() if k in served}
@@ -111,16 +111,16 @@ class Server:
         self._owner.close()
 
     def _serve(self) -> None:
-        with suppress(_native.ClusterError), self._session.connect() as link:
+        address = self._session.address
+        with suppress(_native.ClusterError), closing(_native.Connection(address)) as link:
             while True:
-                letter = link.call("mailbox.take", self._mailbox)
+                number, request = link.take_callback(self._queue)
                 try:
-                    kind, name = pickle.loads(letter[NUMBER.size :])
+                    kind, name = pickle.loads(request or b"")
                     answer = None, self._files[name] if kind == "file" else self._describe(name)
                 except Exception as error:  # noqa: BLE001
                     answer = f"{type(error).__name__}: {error}", None  # type: ignore[assignment]
-                header = self._mailbox + letter[: NUMBER.size]
-                link.call("mailbox.answer", header + pickle.dumps(answer))
+                link.answer_callback(self._queue, number, pickle.dumps(answer))
 
     def _describe(self, name: str) -> Module | None:
         if self._served.get(name) is None:

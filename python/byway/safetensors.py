@@ -32,7 +32,7 @@ def describe(path: str | os.PathLike[str]) -> dict[str, jax.ShapeDtypeStruct]:
         ClusterError: There is no readable model at `path`, or JAX is not on a byway cluster.
     """
     with closing(_native.Connection(_address())) as connection:
-        reply = connection.call("safetensors.describe", _locate(path).encode())
+        reply = connection.describe_safetensors(_locate(path))
     return {
         name: jax.ShapeDtypeStruct(tuple(shape), np.dtype(dtype))
         for name, (dtype, shape) in json.loads(reply).items()

@@ -83,7 +83,7 @@ def test_every_layout_round_trips_and_a_download_opens_in_plain_orbax(store, tmp
         copy = tmp_path / name.split("/", 2)[2]
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(epath.Path(f"s3://{name}").read_bytes())
-    checked = native_run([ROOT / "tests/checkpoint_trees.py", "check", tmp_path])
+    checked = native_run([ROOT / "tests/support/checkpoint_trees.py", "check", tmp_path])
     assert len(checked.stdout.split()) == len(LAYOUTS)
 
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.timeout(1800)
 
 PLATFORM = os.environ.get("TEST_PLATFORM", "cuda")
 NATIVE = {"JAX_PLATFORMS": f"{PLATFORM},cpu".removeprefix("cpu,"), "JAX_NUM_CPU_DEVICES": "2"}
-SUITE = ROOT / "tests/long/gpu_cases.py"
+SUITE = ROOT / "tests/support/gpu_cases.py"
 DEMO = [ROOT / "examples/train_lm.py", "--steps=50", "--losses"]
 PRECISE = {"JAX_DEFAULT_MATMUL_PRECISION": "highest"}
 

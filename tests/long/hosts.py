@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import credentials
 import numpy as np
@@ -15,7 +14,7 @@ import pytest
 from harness import BYWAY, ROOT, background, bytes_in_use, code, eventually, native_run, run
 from network import Network
 
-TRAINING = Path(__file__).with_name("hosts_training.py")
+TRAINING = ROOT / "tests/support/hosts_training.py"
 HEARTBEAT = "--heartbeat-timeout=4"
 
 SETUP = """
@@ -145,7 +144,9 @@ def test_each_listener_takes_the_token_from_everyone(site):
     )
     tokens = map(credentials.token, (site.files.right, site.files.wrong_token))
     secrets = json.dumps([certificate, *tokens, monitoring])
-    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(
+        filter(None, [str(ROOT / "tests/support"), os.environ.get("PYTHONPATH")])
+    )
     peer = site.workers("address")[0]
     # A container's forwarded port looks like its own user on loopback, so that is not enough.
     for host, name, metrics in (site.laptop, site.head.ip, 401), (site.head, "localhost", 200):

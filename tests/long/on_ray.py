@@ -64,7 +64,7 @@ def test_the_demo_goes_on_after_one_of_rays_workers_is_killed(tmp_path):
     with byway_up(flags=["--ray"]) as up:
         victim = up.status()["workers"][1]
         actor = psutil.Process(victim["pid"]).parent()
-        assert actor.cmdline()[0].startswith("ray::Keeper")
+        assert actor.cmdline()[0].startswith("ray::Supervisor")
         command = up.command([*demo, f"--losses={tmp_path}/losses.json"])
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as script:
             eventually((tmp_path / "saved/10").exists, 300)

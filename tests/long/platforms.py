@@ -60,7 +60,7 @@ def test_a_client_without_a_gpu_lowers_cudnn_attention_and_pallas(tmp_path):
         print(on_each_device(softmax).lower(rows(16, 64)).as_text())
     """
     flags = [f"--worker-env={name}={value}" for name, value in simulated_gpus(tmp_path).items()]
-    client = {"PYTHONPATH": f"{CUDA_CLIENT}:{ROOT / 'tests/long'}"}
+    client = {"PYTHONPATH": f"{CUDA_CLIENT}:{ROOT / 'tests/support'}"}
     done = byway_run(code(script), flags=["--platform=cuda", *flags], env=client)
     assert "__cudnn$fmha" in done.stdout and "triton" in done.stdout
 

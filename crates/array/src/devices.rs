@@ -117,17 +117,3 @@ impl fmt::Debug for DeviceList {
         f.debug_list().entries(self.iter().map(|id| id.0)).finish()
     }
 }
-
-impl TryFrom<Vec<DeviceId>> for DeviceList {
-    type Error = Invalid;
-
-    fn try_from(ids: Vec<DeviceId>) -> Result<Self, Invalid> {
-        Self::new(ids)
-    }
-}
-
-impl From<DeviceList> for Vec<DeviceId> {
-    fn from(list: DeviceList) -> Self {
-        list.to_vec()
-    }
-}

@@ -4,7 +4,7 @@
 //! subnormal numbers to zero, and everything but the increments themselves is vectorised.
 
 use crate::simd::{prefetch, vectorised};
-use crate::{Extremes, Histogram, Summary, Tally};
+use crate::{Extremes, Histogram, Summary, Totals};
 
 /// Values are taken in blocks that stay in the first-level cache.
 const BLOCK: usize = 1024;
@@ -46,10 +46,10 @@ pub(crate) struct Keys {
     max: i32,
 }
 
-/// The extremes, tally and histogram of some values. `num_bins` must be within
+/// The extremes, totals and histogram of some values. `num_bins` must be within
 /// [`BIN_LIMITS`](crate::BIN_LIMITS).
 pub fn count<T: Element>(values: &[T], num_bins: usize) -> Summary {
-    let mut summary = Summary { tally: Some(Tally::default()), ..Summary::default() };
+    let mut summary = Summary { totals: Some(Totals::default()), ..Summary::default() };
     for round in values.chunks(ROUND) {
         let mut counter = Counter::new(num_bins);
         vectorised(
@@ -103,13 +103,13 @@ struct Counter {
     grid: i32,
     /// A ring of bins, each `COPIES` wide, so that nothing moves while the grid stays the same.
     ring: Vec<u32>,
-    tally: Tally,
+    totals: Totals,
 }
 
 impl Counter {
     fn new(capacity: usize) -> Self {
         let ring = vec![0; capacity.next_power_of_two() * COPIES];
-        Self { capacity, keys: Keys::NONE, grid: 1, ring, tally: Tally::default() }
+        Self { capacity, keys: Keys::NONE, grid: 1, ring, totals: Totals::default() }
     }
 
     #[inline(always)]
@@ -122,7 +122,7 @@ impl Counter {
         if keys != self.keys {
             self.widen(keys);
         }
-        self.tally.finite += block.len() as u64;
+        self.totals.finite += block.len() as u64;
         let grid = self.grid;
         for (position, bits) in (0..).zip(block.iter_mut()) {
             *bits = bin(*bits, grid) * COPIES as i32 + (position & (COPIES as i32 - 1));
@@ -145,9 +145,9 @@ impl Counter {
             block[kept] = block[position];
             kept += usize::from(is_finite(block[position]));
         }
-        self.tally.positive_infinity += u64::from(positive);
-        self.tally.negative_infinity += u64::from(negative);
-        self.tally.nan += (block.len() - kept) as u64 - u64::from(positive + negative);
+        self.totals.positive_infinity += u64::from(positive);
+        self.totals.negative_infinity += u64::from(negative);
+        self.totals.nan += (block.len() - kept) as u64 - u64::from(positive + negative);
         &mut block[..kept]
     }
 
@@ -186,7 +186,7 @@ impl Counter {
             let counts = self.bins().map(|(_, count)| count.into()).collect();
             Histogram { lower, width, counts, capacity: self.capacity }
         });
-        Summary { extremes, histogram, tally: Some(self.tally), ..Summary::default() }
+        Summary { extremes, histogram, totals: Some(self.totals), ..Summary::default() }
     }
 }
 

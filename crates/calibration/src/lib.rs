@@ -25,4 +25,4 @@ pub use error::{Error, Result};
 pub use file::check_writable;
 pub use histogram::{BIN_LIMITS, Histogram};
 pub use range::{Method, Options};
-pub use summary::{Average, Extremes, Statistics, Summary, Tally};
+pub use summary::{Average, Extremes, Statistics, Summary, Totals};

@@ -6,7 +6,7 @@
 use prost::Message;
 
 use crate::error::invalid;
-use crate::{Average, Extremes, Histogram, Result, Statistics, Summary, Tally};
+use crate::{Average, Extremes, Histogram, Result, Statistics, Summary, Totals};
 
 /// TensorFlow's default number of bins. Merging its histograms keeps at least this many.
 const DEFAULT_BINS: usize = 512;
@@ -123,7 +123,7 @@ struct Exact {
     capacity: u32,
     /// Finite values, NaNs, negative and positive infinities; or nothing, if they are not known.
     #[prost(uint64, repeated, tag = "8")]
-    tally: Vec<u64>,
+    totals: Vec<u64>,
     /// Each channel's minimum and maximum in turn, which are NaN if it had no finite value.
     #[prost(float, repeated, tag = "9")]
     channels: Vec<f32>,
@@ -133,9 +133,9 @@ impl From<&Summary> for Stored {
     fn from(summary: &Summary) -> Self {
         let narrow = |value: f64| (value as f32).clamp(f32::MIN, f32::MAX);
         let channel = |both: &Option<Extremes>| both.map_or([f32::NAN; 2], |e| [e.min, e.max]);
-        let tally = |t: Tally| vec![t.finite, t.nan, t.negative_infinity, t.positive_infinity];
+        let totals = |t: Totals| vec![t.finite, t.nan, t.negative_infinity, t.positive_infinity];
         let mut exact = Exact {
-            tally: summary.tally.map(tally).unwrap_or_default(),
+            totals: summary.totals.map(totals).unwrap_or_default(),
             channels: summary.channels.iter().flat_map(channel).collect(),
             ..Exact::default()
         };
@@ -188,17 +188,17 @@ impl Stored {
         if histogram.as_ref().is_some_and(|histogram| !is_possible(histogram)) {
             return None;
         }
-        let tally = match exact.tally[..] {
+        let totals = match exact.totals[..] {
             [] => None,
             [finite, nan, negative_infinity, positive_infinity] => {
-                Some(Tally { finite, nan, negative_infinity, positive_infinity })
+                Some(Totals { finite, nan, negative_infinity, positive_infinity })
             }
             _ => return None,
         };
         let (pairs, []) = exact.channels.as_chunks() else { return None };
         let channels =
             pairs.iter().map(|&[min, max]| (min <= max).then_some(Extremes { min, max }));
-        Some(Summary { extremes, average, histogram, channels: channels.collect(), tally })
+        Some(Summary { extremes, average, histogram, channels: channels.collect(), totals })
     }
 }
 

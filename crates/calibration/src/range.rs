@@ -65,7 +65,7 @@ impl Summary {
             }
             (_, Some(histogram)) => Some(search(histogram, method, options)?),
         };
-        match (range, self.tally) {
+        match (range, self.totals) {
             (Some((low, high)), _) if !(low.is_finite() && high.is_finite()) => {
                 invalid(format!("its file has the extremes {low} and {high}"))
             }
@@ -74,7 +74,7 @@ impl Summary {
                 Ok((-bound, bound))
             }
             (Some(range), _) => Ok(range),
-            (None, Some(tally)) if tally.finite == 0 => {
+            (None, Some(totals)) if totals.finite == 0 => {
                 invalid("all its values were NaN or infinite")
             }
             (None, _) => invalid("its file lacks the statistics that this method needs"),

@@ -22,7 +22,7 @@ pub struct Summary {
     /// The extremes of each channel, if a channel axis was named.
     pub channels: Vec<Option<Extremes>>,
     /// How many values there were. TensorFlow does not record it.
-    pub tally: Option<Tally>,
+    pub totals: Option<Totals>,
 }
 
 /// The least and the greatest of some values.
@@ -47,7 +47,7 @@ pub struct Average {
 
 /// Numbers of values, by kind.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct Totals {
     /// Those that the statistics describe.
     pub finite: u64,
     /// Not a number.
@@ -108,7 +108,7 @@ impl Summary {
             max_sum: a.max_sum + b.max_sum,
             batches: a.batches.saturating_add(b.batches),
         });
-        join(&mut self.tally, other.tally, |a, b| Tally {
+        join(&mut self.totals, other.totals, |a, b| Totals {
             finite: a.finite.saturating_add(b.finite),
             nan: a.nan.saturating_add(b.nan),
             negative_infinity: a.negative_infinity.saturating_add(b.negative_infinity),

@@ -75,7 +75,7 @@ proptest! {
         let whole = count(&pooled, bins);
         prop_assert_eq!(&whole.histogram, &counted_directly(&pooled, bins));
         let nans = pooled.iter().filter(|x| x.is_nan()).count() as u64;
-        prop_assert_eq!(whole.tally.map(|tally| tally.nan), Some(nans));
+        prop_assert_eq!(whole.totals.map(|totals| totals.nan), Some(nans));
         let mut merged = Statistics::default();
         for batch in batches.iter().rev() {
             merged.merge(Statistics::decode(&named(count(batch, bins)).encode())?)?;

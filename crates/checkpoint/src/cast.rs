@@ -2,7 +2,7 @@
 //! integer type, where NumPy's result depends on the processor, saturates.
 
 use byway_array::DType;
-use byway_link::{Error, Result};
+use byway_protocol::{Error, Result};
 
 /// A conversion that is known to be possible.
 #[derive(Clone, Copy)]

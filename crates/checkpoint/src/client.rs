@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_array::{DType, DeviceId, Region, Shape};
-use byway_link::{Result, WorkerId};
+use byway_protocol::{Result, WorkerId};
 
 use crate::{Format, Placed, Share, Writer, plan_save};
 

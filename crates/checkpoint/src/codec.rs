@@ -7,7 +7,7 @@
 use std::hash::Hasher;
 use std::io::{self, BufRead, BufReader, Read, Write};
 
-use byway_link::{Error, Result};
+use byway_protocol::{Error, Result};
 use twox_hash::XxHash64;
 
 use crate::cast::Cast;

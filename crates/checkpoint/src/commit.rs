@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use byway_link::{Error, Result, WorkerId};
+use byway_protocol::{Error, Result, WorkerId};
 use parking_lot::Mutex;
 
 use crate::ocdbt::{self, Index, MANIFEST, Value};

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use byway_link::Result;
+use byway_protocol::Result;
 
 use crate::storage::Folder;
 

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use byway_link::{Code, Error, Result};
+use byway_protocol::{Code, Error, Result};
 use parking_lot::Mutex;
 
 /// Counts the bytes of one save or restore on one worker, and lets it be stopped.

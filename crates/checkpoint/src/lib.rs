@@ -11,6 +11,7 @@ mod cast;
 mod client;
 mod codec;
 mod commit;
+mod commit_protocol;
 mod files;
 mod grid;
 mod io;
@@ -27,6 +28,7 @@ mod write;
 mod zarr;
 
 pub use client::{HostArray, save_host_arrays};
+pub use commit_protocol::Awaited;
 pub use files::{check_writable, write_files};
 pub use io::Io;
 pub use load::{load, load_in_batches};
@@ -34,13 +36,13 @@ pub use plan::{Format, Placed, Zarr, plan_load, plan_save};
 pub use safetensors::{Block, Part, describe};
 pub use storage::{S3Access, s3_access};
 pub use task::{
-    Chunks, FEATURE, Layout, Load, REPORT_BYTES, Save, Share, Source, Task, TensorFile, Wanted,
-    Work,
+    CheckpointTask, Chunks, FEATURE, Layout, Load, REPORT_BYTES, Save, Share, Source, TensorFile,
+    Wanted, Work,
 };
 pub use verify::{Finding, Verdict, verify};
 pub use write::{FileWriter, Receipt, Writer};
 
-use byway_link::{Code, Error};
+use byway_protocol::{Code, Error};
 
 /// Storage does not hold what it should.
 fn damaged(message: impl Into<String>) -> Error {

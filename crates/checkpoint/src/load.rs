@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_array::{Region, Strided, copy_strided};
-use byway_link::{AlignedBuf, Error, Result};
+use byway_protocol::{Error, Result};
+use byway_transport::AlignedBuf;
 use parking_lot::Mutex;
 
 use crate::cast::Cast;

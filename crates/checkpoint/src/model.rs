@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use byway_link::Result;
+use byway_protocol::Result;
 
 use crate::storage::{Folder, Span};
 use crate::{Io, damaged};

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use bytes::Bytes;
-use byway_link::{Error, Result};
+use byway_protocol::{Error, Result};
 
 use crate::storage::{DOCUMENT_LIMIT, Folder, Span};
 use crate::{damaged, unsupported};

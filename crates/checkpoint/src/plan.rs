@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use bytes::Bytes;
 use byway_array::{DType, DeviceId, Region, Shape};
-use byway_link::{Error, Result, WorkerId};
+use byway_protocol::{Error, Result, WorkerId};
 use serde::{Deserialize, Serialize};
 
 use crate::cast::Cast;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_array::{DType, DeviceId, Region, Shape, Strided, copy_strided};
-use byway_link::{Error, Result, WorkerId};
+use byway_protocol::{Error, Result, WorkerId};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 

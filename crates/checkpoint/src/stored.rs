@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
-use byway_link::Result;
+use byway_protocol::Result;
 use parking_lot::Mutex;
 use serde_json::Value as Json;
 

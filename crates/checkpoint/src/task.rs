@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use byway_array::{DType, DeviceId, Region, Shape};
-use byway_link::WorkerId;
+use byway_protocol::WorkerId;
 use serde::{Deserialize, Serialize};
 
 use crate::Placed;
@@ -17,7 +17,7 @@ pub const REPORT_BYTES: usize = 256;
 
 /// One worker's part of a save or a restore.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Task {
+pub struct CheckpointTask {
     /// A folder, as a path or a URL. Safetensors may also be loaded from a file.
     pub location: String,
     /// How long it may take once its inputs are ready.

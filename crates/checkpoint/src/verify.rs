@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use byway_link::{Code, Error, Result};
+use byway_protocol::{Code, Error, Result};
 use parking_lot::Mutex;
 use serde::Deserialize;
 
@@ -76,6 +76,9 @@ pub fn verify(location: &str) -> Result<Vec<Finding>> {
             Err(error) => findings.push(file(root, Err(error))),
         }
     }
+    for step in files.iter().map(|file| split(file)).filter(|(_, name)| *name == BEGUN) {
+        findings.extend(items(&inside(step.0), step.0, &files));
+    }
     // A set, since a tensor is found through its own file and through an index.
     let mut tensors = BTreeSet::new();
     for &path in files.iter().filter(|path| model::is_file(path)) {
@@ -124,6 +127,39 @@ fn by_checkpoint<'a>(files: &[&'a str]) -> BTreeMap<&'a str, Vec<&'a str>> {
     checkpoints
 }
 
+/// Checks that a step has the items that it lists, and that those in JSON can be read.
+fn items(location: &str, step: &str, files: &[&str]) -> Vec<Finding> {
+    #[derive(Deserialize)]
+    struct Step {
+        item_handlers: BTreeMap<String, Option<String>>,
+    }
+    let Ok(folder) = Folder::open(location, false, Arc::default()) else { return Vec::new() };
+    // A step with a single, unnamed item has no such table.
+    let Ok(Step { item_handlers }) = read(&folder, BEGUN).and_then(|text| parse(&text)) else {
+        return Vec::new();
+    };
+    let mut findings = Vec::new();
+    for (item, handler) in item_handlers {
+        let prefix = format!("{step}{item}/");
+        let own = files.iter().filter(|path| path.starts_with(&prefix));
+        let own = Vec::from_iter(own.filter(|path| split(path).1 != COMMITTED));
+        let handler = handler.unwrap_or_default();
+        let is_json = handler.ends_with("JsonCheckpointHandler");
+        // A handler of the user's own may have nothing to write.
+        if own.is_empty() && handler.starts_with("orbax.") {
+            findings.push(file(&prefix, Err(damaged("its files are missing"))));
+        }
+        for path in own.into_iter().filter(|_| is_json) {
+            let text = read(&folder, &path[step.len()..]);
+            // Python writes NaN and Infinity, which are not JSON.
+            let text = text.map(|text| String::from_utf8_lossy(&text).replace("NaN", "0"));
+            let parsed = text.and_then(|text| parse(text.replace("Infinity", "0").as_bytes()));
+            findings.push(file(path, parsed.map(|_: serde::de::IgnoredAny| ())));
+        }
+    }
+    findings
+}
+
 fn checkpoint(location: &str, files: &[&str]) -> Result<Vec<Finding>> {
     let is_orbax = files.contains(&TREE_METADATA) || files.contains(&CHECKSUMS);
     let source = match is_orbax {
@@ -144,7 +180,9 @@ fn checkpoint(location: &str, files: &[&str]) -> Result<Vec<Finding>> {
             Ok(leaves) => names.extend(leaves),
             Err(error) => findings.push(file(TREE_METADATA, Err(error))),
         }
-        findings.extend(documents_of_orbax(folder));
+        let is_lost = !findings.is_empty();
+        let documents = documents_of_orbax(folder).into_iter();
+        findings.extend(documents.filter(|found| !(is_lost && found.path == TREE_METADATA)));
     }
     for &path in files.iter().filter(|&&path| path != MANIFEST && split(path).1 == MANIFEST) {
         findings.push(file(path, ocdbt::read(folder, split(path).0).map(drop)));

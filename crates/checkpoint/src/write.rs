@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use byway_link::{Error, Result, WorkerId};
+use byway_protocol::{Error, Result, WorkerId};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 

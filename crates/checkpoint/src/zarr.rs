@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use byway_array::{DType, Shape};
-use byway_link::Result;
+use byway_protocol::Result;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -319,7 +319,7 @@ mod tests {
                 text[bit / 8] ^= 1 << (bit % 8);
                 match Metadata::parse(&text) {
                     Ok(read) => prop_assert_eq!(read, good),
-                    Err(error) => prop_assert_eq!(error.code, byway_link::Code::FailedPrecondition),
+                    Err(error) => prop_assert_eq!(error.code, byway_protocol::Code::FailedPrecondition),
                 }
             }
         }

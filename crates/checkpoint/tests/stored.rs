@@ -9,7 +9,7 @@ use byway_checkpoint::{
     Format, HostArray, Io, Load, Source, Verdict, Wanted, Zarr, load, load_in_batches,
     save_host_arrays, verify,
 };
-use byway_link::Result;
+use byway_protocol::Result;
 use tempfile::TempDir;
 
 const LEN: usize = 3000;

@@ -1,4 +1,4 @@
-//! Starting processes so that none is left behind.
+//! This process and its children: starting them so that none is left behind, and ending.
 #![allow(unsafe_code)]
 
 use std::io::Write;
@@ -6,6 +6,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Command, ExitStatus};
 
+use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::{getpid, getppid};
@@ -13,11 +14,17 @@ use nix::unistd::{getpid, getppid};
 /// XLA's large buffers are several times cheaper to touch for the first time in huge pages.
 const MALLOC_TUNABLES: &str = "glibc.malloc.hugetlb=1";
 
+/// The exit code of a process that has met a bug of its own, as in `sysexits.h`.
+const SOFTWARE_ERROR: i32 = 70;
+
+/// What Python is given to run the `byway` command. `-P` keeps the user's folder, whose files could
+/// hide real modules, off the import path.
+pub const AS_MODULE: [&str; 3] = ["-P", "-m", "byway"];
+
 /// A `byway` subcommand in a process group of its own, which a terminal's Ctrl-C does not reach.
-/// `-P` keeps the user's folder, whose files could hide real modules, off the import path.
 pub fn byway(python: &Path, subcommand: &str) -> Command {
     let mut command = Command::new(python);
-    command.args(["-P", "-m", "byway", subcommand]).process_group(0);
+    command.args(AS_MODULE).arg(subcommand).process_group(0);
     let tunables = match std::env::var("GLIBC_TUNABLES") {
         // The last setting of each name holds.
         Ok(own) => format!("{MALLOC_TUNABLES}:{own}"),
@@ -97,5 +104,50 @@ pub fn is_ignored(number: i32) -> bool {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(number, std::ptr::null(), &mut action) == 0
             && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Everything but launches runs on this one thread, so that no message waits for a thread to wake.
+pub fn block_on(main: impl Future<Output = Result<i32>>) -> Result<i32> {
+    raise_file_limit();
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    // XLA compiles on these threads, and recurses deeply.
+    let runtime = builder.enable_all().thread_stack_size(16 << 20).build()?;
+    let outcome = runtime.block_on(main);
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Ends the process at any panic. The runtime would only end that one task, and a controller without
+/// one of its tasks may leave every client waiting.
+pub fn exit_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        say(format_args!("byway: the controller has stopped because of a bug in byway"));
+        // SAFETY: it only ends the process. Python's exit handlers must not run from this thread.
+        unsafe { libc::_exit(SOFTWARE_ERROR) }
+    }));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_in_a_task_ends_the_process_with_a_message() {
+        if std::env::var_os("BYWAY_TEST_PANIC").is_some() {
+            exit_on_panic();
+            let _ = block_on(async {
+                Ok(tokio::spawn(async { panic!("oh") }).await.map_or(0, |()| 0))
+            });
+            return;
+        }
+        let mut this = Command::new(std::env::current_exe().unwrap());
+        let ended =
+            this.args(["a_panic_in_a_task", "--nocapture"]).env("BYWAY_TEST_PANIC", "1").output();
+        let std::process::Output { status, stderr, .. } = ended.unwrap();
+        assert_eq!(status.code(), Some(SOFTWARE_ERROR));
+        assert!(String::from_utf8_lossy(&stderr).contains("stopped because of a bug"));
     }
 }

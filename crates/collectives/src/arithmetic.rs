@@ -4,7 +4,7 @@ use std::convert::identity;
 use std::ops::{Add, Div, Mul};
 
 use byway_array::DType;
-use byway_link::{Error, Result};
+use byway_protocol::{Error, Result};
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 

@@ -6,35 +6,27 @@
 use std::borrow::Cow;
 
 use bytes::Bytes;
-use byway_link::{AlignedBuf, Result, WorkerId};
+use byway_protocol::Result;
+use byway_transport::{AlignedBuf, Peers};
 use futures_util::future::{try_join_all, try_join3};
 use parking_lot::Mutex;
 
-use crate::Orders;
-use crate::orders::{Batch, Offer, Place, Receipt, Term, outside};
+use crate::WorkerPlan;
+use crate::plan::{Batch, Offer, Place, Receipt, Term, outside};
 
 /// The batches that an owner works on at a time: while it adds one, the others travel.
 const BATCHES_AT_ONCE: usize = 4;
 
-/// The other workers of a task.
-pub trait Peers: Sync {
-    /// Hands a message to the one worker that fetches this tag, and makes it only once asked.
-    fn offer(
-        &self,
-        tag: u64,
-        message: impl Future<Output = Result<Bytes>> + Send,
-    ) -> impl Future<Output = Result<()>> + Send;
-
-    /// Takes the message that a worker offers under this tag.
-    fn fetch(&self, from: WorkerId, tag: u64) -> impl Future<Output = Result<Bytes>> + Send;
-}
-
-/// Does a worker's share of a pack, given the bytes of its [`reads`](Orders::reads), and returns the
-/// buffers that its [`results`](Orders::results) name. Safe to cancel.
+/// Does a worker's share of a pack, given the bytes of its [`reads`](WorkerPlan::reads), and returns the
+/// buffers that its [`results`](WorkerPlan::results) name. Safe to cancel.
 ///
 /// It computes on the thread that polls it, while the bytes are in that core's cache, and yields
 /// after each batch.
-pub async fn exchange(orders: &Orders, shards: &[Bytes], peers: &impl Peers) -> Result<Vec<Bytes>> {
+pub async fn exchange(
+    orders: &WorkerPlan,
+    shards: &[Bytes],
+    peers: &impl Peers,
+) -> Result<Vec<Bytes>> {
     let buffers = Mutex::new(orders.buffers.iter().map(|_| None).collect());
     let run = Run { orders, shards, peers, buffers, batches: Mutex::new(orders.batches.iter()) };
     let owning: Vec<_> = (0..BATCHES_AT_ONCE).map(|_| run.own_batches()).collect();
@@ -48,7 +40,7 @@ pub async fn exchange(orders: &Orders, shards: &[Bytes], peers: &impl Peers) -> 
 }
 
 struct Run<'a, P> {
-    orders: &'a Orders,
+    orders: &'a WorkerPlan,
     shards: &'a [Bytes],
     peers: &'a P,
     /// Each is made when its first bytes come, so that it is touched only once.

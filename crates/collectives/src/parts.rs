@@ -1,7 +1,7 @@
 //! Cuts an array into boxes that no shard boundary crosses, and those into parts of bounded size.
 
 use byway_array::{ArraySpec, Region, Shape};
-use byway_link::{Error, Result};
+use byway_protocol::{Error, Result};
 
 /// A box that lies wholly inside or outside each shard of several arrays of one shape.
 pub struct Cell {

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use byway_array::{ArraySpec, DType, DeviceId, Region};
-use byway_link::{Error, Result, Topology, WorkerId};
+use byway_protocol::{Error, Result, Topology, WorkerId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::orders::{Batch, Offer, Receipt, Term, Window};
-use crate::{Arithmetic, Orders, parts};
+use crate::plan::{Batch, Offer, Receipt, Term, Window};
+use crate::{Arithmetic, WorkerPlan, parts};
 
 /// The most bytes in a part. It is received, added and sent on while it is in the cache.
 const LARGEST_PART: usize = 512 << 10;
@@ -47,7 +47,7 @@ pub struct Scheduler<'a> {
 struct Pack<'a> {
     arithmetic: &'a Arithmetic,
     dtype: DType,
-    orders: BTreeMap<WorkerId, Orders>,
+    orders: BTreeMap<WorkerId, WorkerPlan>,
     /// The position of a shard in its worker's `reads`.
     reads: FxHashMap<(usize, DeviceId), usize>,
     /// Each owner's batch of small parts that still has room.
@@ -84,7 +84,7 @@ impl<'a> Scheduler<'a> {
 
     /// The orders of each worker that takes part in a pack, whose leaves have one dtype. The inputs
     /// of its task are the leaves' sources in order, and the outputs their targets.
-    pub fn pack(&mut self, leaves: &[Leaf]) -> Result<BTreeMap<WorkerId, Orders>> {
+    pub fn pack(&mut self, leaves: &[Leaf]) -> Result<BTreeMap<WorkerId, WorkerPlan>> {
         let dtype = self.check(leaves)?;
         let devices = leaves.iter().flat_map(|leaf| &leaf.sources).flat_map(|s| s.devices().iter());
         let workers: FxHashSet<_> = devices.map(|&device| self.home(device)).collect();
@@ -202,8 +202,8 @@ impl<'a> Scheduler<'a> {
 }
 
 impl Pack<'_> {
-    fn orders(&mut self, worker: WorkerId) -> &mut Orders {
-        self.orders.entry(worker).or_insert_with(|| Orders {
+    fn orders(&mut self, worker: WorkerId) -> &mut WorkerPlan {
+        self.orders.entry(worker).or_insert_with(|| WorkerPlan {
             reads: Vec::new(),
             results: Vec::new(),
             arithmetic: self.arithmetic.clone(),

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_array::*;
-use byway_collectives::{Arithmetic, Leaf, Orders, Peers, Scheduler, exchange};
-use byway_link::{Error, Result, Topology, WorkerId, decode, encode};
+use byway_collectives::{Arithmetic, Leaf, Peers, Scheduler, WorkerPlan, exchange};
+use byway_protocol::{Error, Result, Topology, WorkerId, decode, encode};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use proptest::prelude::*;
@@ -76,7 +76,7 @@ fn shard(spec: &ArraySpec, index: usize, value: impl Fn(usize, usize) -> f32) ->
     (0..shape.elements()).flat_map(|n| at(n).to_le_bytes()).collect()
 }
 
-fn schedule(leaves: &[Leaf]) -> Result<BTreeMap<WorkerId, Orders>> {
+fn schedule(leaves: &[Leaf]) -> Result<BTreeMap<WorkerId, WorkerPlan>> {
     Scheduler::new(&Topology::new([DEVICES_PER_WORKER; 16]), &Arithmetic::Sum).pack(leaves)
 }
 
@@ -84,8 +84,8 @@ fn schedule(leaves: &[Leaf]) -> Result<BTreeMap<WorkerId, Orders>> {
 fn reduce(leaves: &[Leaf]) -> BTreeMap<WorkerId, usize> {
     let (orders, network) = (schedule(leaves).unwrap(), Network::default());
     let inputs: Vec<_> = leaves.iter().flat_map(|leaf| &leaf.sources).collect();
-    let work = async |(&worker, orders): (&WorkerId, &Orders)| {
-        let orders: Orders = decode(&encode(orders))?;
+    let work = async |(&worker, orders): (&WorkerId, &WorkerPlan)| {
+        let orders: WorkerPlan = decode(&encode(orders))?;
         let read = |&(input, device): &(usize, DeviceId)| {
             assert_eq!(device.0 / DEVICES_PER_WORKER, worker.0);
             let index = inputs[input].devices().iter().position(|&d| d == device).unwrap();
@@ -153,7 +153,7 @@ proptest! {
         for (at, byte) in damage {
             let mut bytes = encode(&orders[&WorkerId(0)]).to_vec();
             *at.get_mut(&mut bytes) = byte;
-            if let Ok(orders) = decode::<Orders>(&bytes) {
+            if let Ok(orders) = decode::<WorkerPlan>(&bytes) {
                 let shards = vec![Bytes::from(vec![0; 32]); 2];
                 if let Ok(buffers) = block_on(exchange(&orders, &shards, &Zeros)) {
                     prop_assert!(buffers.iter().all(|buffer| buffer.iter().all(|&b| b == 0)));

@@ -3,16 +3,14 @@
 use std::sync::Arc;
 
 use byway_array::{ArraySpec, DeviceId, ShardSpec, Sharding, Tiling};
-use byway_ifrt::Regroup;
-use byway_link::{Error, Result, SessionId, ShardRef, Shards};
+use byway_protocol::{Error, Regroup, Result, SessionId, ShardRef, Shards};
 use rustc_hash::FxHashMap;
 
 use crate::Controller;
 
 /// A typed view of shards on the workers.
 ///
-/// It keeps nothing alive. Use it, or [`bind`](Controller::bind) it to a handle, before the next
-/// poll and before its own handle is released.
+/// It keeps nothing alive, and is valid only until the next poll or the release of its handle.
 #[derive(Debug, Clone)]
 pub struct Array {
     pub(crate) spec: Arc<ArraySpec>,
@@ -42,7 +40,7 @@ impl Array {
 
 impl Controller {
     /// Makes arrays from other arrays. Only copies and reshards move any bytes.
-    pub fn regroup(
+    pub(crate) fn regroup(
         &mut self,
         session: SessionId,
         inputs: &[Array],

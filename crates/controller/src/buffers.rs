@@ -7,21 +7,21 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use byway_array::{DeviceId, ShardSpec};
-use byway_link::{BufferId, Command, Error, OpId, Result, Shards, Topology, WorkerId};
+use byway_protocol::{BufferId, Command, Error, OpId, Result, Shards, Topology, WorkerId};
 use rustc_hash::FxHashMap;
 
 use crate::Action;
 use crate::placement::{Placement, WorkerSet};
 
 /// Where a buffer's shards are and what each is. All launches of a program share its results' forms.
-pub struct Form {
+pub struct BufferSpec {
     pub placement: Arc<Placement>,
     pub spec: ShardSpec,
 }
 
 /// There is one for each result of each launch, so it is kept small.
 pub struct Buffer {
-    pub form: Arc<Form>,
+    pub form: Arc<BufferSpec>,
     /// The op that has yet to make it.
     producer: Option<OpId>,
     /// Whether the workers have heard of it.
@@ -65,12 +65,12 @@ impl Buffers {
     }
 
     /// The form of a buffer that someone holds.
-    pub fn held(&self, id: BufferId) -> &Form {
+    pub fn held(&self, id: BufferId) -> &BufferSpec {
         &self.live[&id].form
     }
 
     /// Adds a buffer, held by its producer.
-    pub fn create(&mut self, producer: OpId, form: Arc<Form>) {
+    pub fn create(&mut self, producer: OpId, form: Arc<BufferSpec>) {
         let buffer =
             Buffer { form, producer: Some(producer), placed: false, whole_holds: 1, rare: None };
         self.live.insert(self.next, buffer);

@@ -1,14 +1,13 @@
-//! What follows from a failed op, a lost worker or a closed session.
+//! What follows from a failed op or a lost worker.
 
-use byway_link::{Code, Command, Epoch, Error, OpId, SessionId, WorkerId};
+use std::sync::Arc;
+
+use byway_protocol::{Code, Command, Epoch, Error, OpId, WorkerId};
 use rustc_hash::FxHashMap;
 
 use crate::ops::{Kind, Stage};
 use crate::placement::WorkerSet;
-use crate::{Action, Controller};
-
-/// Rewords an error that arose on a worker.
-pub type Explain = Box<dyn FnOnce(&Error) -> Error + Send>;
+use crate::{Action, Controller, WorkerGroups};
 
 /// Failures that may only echo a lost worker. A survivor often sees its connections break before
 /// the controller does, so these are held until the other workers have shown that they are alive.
@@ -27,7 +26,7 @@ impl Suspects {
 
 impl Controller {
     /// Takes a worker's report that its share of an op has failed.
-    pub fn failed(&mut self, worker: WorkerId, id: OpId, error: Error) {
+    pub(crate) fn failed(&mut self, worker: WorkerId, id: OpId, error: Error) {
         let Some(op) = self.ops.live.get(&id).filter(|op| op.is_sent()) else { return };
         if !error.secondary || op.error.is_some() {
             return self.accept_failure(worker, id, error);
@@ -43,15 +42,15 @@ impl Controller {
     }
 
     /// Takes a worker's answer to a probe.
-    pub fn alive(&mut self, worker: WorkerId, probe: u64) {
+    pub(crate) fn alive(&mut self, worker: WorkerId, probe: u64) {
         if self.suspects.probes.get(&worker) == Some(&probe) {
             self.suspects.probes.remove(&worker);
             self.review_suspects();
         }
     }
 
-    /// Fails all that needs this worker with `error`, until [`worker_up`](Self::worker_up).
-    pub fn worker_lost(&mut self, worker: WorkerId, error: Error) {
+    /// Fails all that needs this worker with `error`, until a replacement is up.
+    pub(crate) fn worker_lost(&mut self, worker: WorkerId, error: Error) {
         self.workers[worker.index()].down = Some(error.clone());
         // The survivors' connections to it are of no use to its replacement.
         self.epoch = Epoch(self.epoch.0 + 1);
@@ -71,38 +70,22 @@ impl Controller {
         self.send(self.topology().workers().collect(), Command::PeerLost(worker));
     }
 
-    /// Lets a replacement take work. It holds none of the old shards.
-    pub fn worker_up(&mut self, worker: WorkerId) {
-        self.workers[worker.index()].down = None;
-    }
-
-    /// Frees a session's arrays and drops its work, apart from launches and transfers under way.
-    pub fn close_session(&mut self, session: SessionId) {
-        let Some(closed) = self.sessions.remove(&session) else { return };
-        for array in closed.arrays.into_values().flatten().flatten() {
-            self.buffers.release(&array.shards);
-        }
-        let unwanted = self.select_ops(|op| op.session == session && !op.committed);
-        self.fail_all(unwanted, &client_gone());
-        self.send(self.topology().workers().collect(), Command::EndSession(session));
-    }
-
     /// Fails an unfinished op and all that reads its outputs.
-    pub fn fail(&mut self, id: OpId, error: Error) {
+    pub(crate) fn fail(&mut self, id: OpId, error: Error) {
         self.fail_all(vec![id], &error);
         self.mark_broken(id);
     }
 
     /// Has a feature's task, and all that reads it, fail in other words if the error is a worker's.
     /// The task must have been submitted last.
-    pub fn explain(&mut self, id: OpId, explain: Explain) {
+    pub(crate) fn explain(&mut self, id: OpId, groups: Arc<WorkerGroups>) {
         let op = self.ops.live_mut(id);
         match &mut op.error {
             Some(error) if error.worker.is_some() => {
-                *error = explain(error);
+                *error = groups.explain(error);
                 self.publish(id);
             }
-            _ => op.explain = Some(explain),
+            _ => op.groups = Some(groups),
         }
     }
 
@@ -126,13 +109,13 @@ impl Controller {
         }
     }
 
-    fn fail_all(&mut self, mut doomed: Vec<OpId>, error: &Error) {
+    pub(crate) fn fail_all(&mut self, mut doomed: Vec<OpId>, error: &Error) {
         while let Some(id) = doomed.pop() {
             let Some(op) = self.ops.live.get_mut(&id).filter(|op| op.error.is_none()) else {
                 continue;
             };
-            if let Some(explain) = op.explain.take().filter(|_| error.worker.is_some()) {
-                self.fail(id, explain(error));
+            if let Some(groups) = op.groups.take().filter(|_| error.worker.is_some()) {
+                self.fail(id, groups.explain(error));
                 continue;
             }
             op.error = Some(error.clone());
@@ -144,8 +127,9 @@ impl Controller {
                 let cancel = Command::Cancel(id, error.clone());
                 self.actions.push_back(Action::Send(op.silent_workers().collect(), cancel));
             }
-            if let Kind::Upload = op.kind {
-                self.actions.push_back(Action::Abandon(id));
+            if let Kind::Upload { parts, .. } = &mut op.kind {
+                let unwanted = parts.drain(..).map(|(host_buffer, _)| host_buffer).collect();
+                self.actions.push_back(Action::Discard(op.session, unwanted));
             }
             self.publish(id);
         }
@@ -178,7 +162,7 @@ impl Controller {
     }
 
     /// The ops that pass a test, newest first, so that they are failed oldest first.
-    fn select_ops(&self, test: impl Fn(&crate::ops::Op) -> bool) -> Vec<OpId> {
+    pub(crate) fn select_ops(&self, test: impl Fn(&crate::ops::Op) -> bool) -> Vec<OpId> {
         let mut ids: Vec<_> =
             self.ops.live.iter().filter(|(_, op)| test(op)).map(|(id, _)| *id).collect();
         ids.sort_unstable_by(|a, b| b.cmp(a));

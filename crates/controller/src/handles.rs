@@ -1,8 +1,8 @@
 //! Each session's table of array handles. No handle reaches another session's arrays.
 
-use byway_ifrt::Handle;
-use byway_link::{Code, Error, Result, SessionId};
+use byway_protocol::{Error, Handle, Result, SessionId};
 
+use crate::sessions::ended;
 use crate::{Array, Controller};
 
 impl Controller {
@@ -21,21 +21,21 @@ impl Controller {
     }
 
     /// Whether an array was deleted or donated.
-    pub fn is_deleted(&self, session: SessionId, handle: Handle) -> Result<bool> {
+    pub(crate) fn is_deleted(&self, session: SessionId, handle: Handle) -> Result<bool> {
         let entry = self.sessions.get(&session).and_then(|session| session.arrays.get(&handle));
         entry.map(Option::is_none).ok_or_else(|| unknown(handle))
     }
 
     /// Gives each handle its array, or all of them the error. Returns that error, or why the
     /// arrays do not fit the handles.
-    pub fn bind(
+    pub(crate) fn bind(
         &mut self,
         session: SessionId,
         handles: &[Handle],
         arrays: Result<Vec<Array>>,
     ) -> Result<()> {
         let Some(session) = self.sessions.get_mut(&session) else {
-            return Err(Error::new(Code::Cancelled, "the session has ended"));
+            return Err(ended());
         };
         let arrays = arrays.and_then(|arrays| match arrays.len() == handles.len() {
             true => Ok(arrays),
@@ -64,7 +64,7 @@ impl Controller {
     }
 
     /// Lets go of the arrays' data and keeps their handles. Unknown handles are passed over.
-    pub fn delete(&mut self, session: SessionId, handles: impl IntoIterator<Item = Handle>) {
+    pub(crate) fn delete(&mut self, session: SessionId, handles: impl IntoIterator<Item = Handle>) {
         let Some(session) = self.sessions.get_mut(&session) else { return };
         for handle in handles {
             if let Some(Ok(array)) = session.arrays.get_mut(&handle).and_then(Option::take) {
@@ -74,7 +74,7 @@ impl Controller {
     }
 
     /// Forgets the handles. Unknown ones are passed over.
-    pub fn destruct(&mut self, session: SessionId, handles: &[Handle]) {
+    pub(crate) fn destruct(&mut self, session: SessionId, handles: &[Handle]) {
         let Some(session) = self.sessions.get_mut(&session) else { return };
         for handle in handles {
             if let Some(Some(Ok(array))) = session.arrays.remove(handle) {

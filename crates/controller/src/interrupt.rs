@@ -1,31 +1,46 @@
 //! Ctrl-C. The first only sets a mark. A second, while work from before the mark is unfinished,
 //! drops the session's queue.
 
-use byway_link::{Error, OpId, SessionId};
+use byway_protocol::{Error, OpId, Result, SessionId};
 
-use crate::Controller;
+use crate::effects::Selection;
 use crate::ops::{Kind, Op};
+use crate::{Controller, Effect};
 
 impl Controller {
     /// No op that has been submitted so far has a higher id than this.
-    pub fn mark(&self) -> OpId {
+    pub fn newest_op(&self) -> OpId {
         OpId(self.last_id)
     }
 
-    /// How many of the session's launches from before `mark` have no outcome yet.
-    pub fn launches_before(&self, session: SessionId, mark: OpId) -> usize {
-        let own = self.ops.live.iter().filter(|(_, op)| op.session == session);
-        own.filter(|(id, op)| op.error.is_none() && is_launch_before(mark, **id, op)).count()
+    pub(crate) fn mark(&mut self, session: SessionId) -> Result<()> {
+        let newest = self.newest_op();
+        let own = self.session(session)?;
+        own.mark = (newest, own.effects.mark());
+        Ok(())
+    }
+
+    /// How many launches and colocated calls from before the mark have no outcome yet.
+    pub(crate) fn backlog(&self, session: SessionId) -> usize {
+        let Some(own) = self.sessions.get(&session) else { return 0 };
+        let (newest, mark) = own.mark;
+        let ops =
+            self.ops.live.iter().filter(|(_, op)| op.session == session && op.error.is_none());
+        let effects = own.effects.unfinished(Selection { mark, stream: None });
+        ops.filter(|(id, op)| is_launch_before(newest, **id, op)).count()
+            + effects.filter(|&effect| effect == Effect::Colocated).count()
     }
 
     /// Fails the session's ops that the workers have not been sent, and its launches from before
-    /// `mark` even if they are under way.
-    pub fn interrupt(&mut self, session: SessionId, mark: OpId, error: &Error) {
+    /// the mark even if they are under way.
+    pub(crate) fn interrupt(&mut self, session: SessionId, error: &Error) -> Result<()> {
+        let (mark, _) = self.session(session)?.mark;
         let own = self.ops.live.iter().filter(|(_, op)| op.session == session);
         let unwanted = own.filter(|(id, op)| !op.is_sent() || is_launch_before(mark, **id, op));
         let mut unwanted: Vec<OpId> = unwanted.map(|(id, _)| *id).collect();
         unwanted.sort_unstable();
         unwanted.into_iter().for_each(|id| self.fail(id, error.clone()));
+        Ok(())
     }
 }
 

@@ -1,8 +1,9 @@
-//! The controller's decisions, as a state machine without I/O or clock.
+//! Every decision of the controller, as a state machine without I/O or clock.
 //!
-//! Requests and reports come in as method calls, and [`Controller::poll`] hands back what to do.
-//! Nothing is dispatched before a poll, so a caller that makes many calls first gets larger batches
-//! and more buffers reused in place.
+//! [`Controller::handle`] takes an [`Event`] and the time, and [`Controller::poll`] gives back the
+//! [`Action`]s that follow. Both are plain data. No other method changes what the controller will
+//! do. Nothing is sent to a worker before a poll, so a caller that hands over many events first gets
+//! larger batches and more buffers reused in place.
 //!
 //! Invariants:
 //! 1. An op is sent to its workers only after every op that it waits for there has been sent, so
@@ -11,70 +12,75 @@
 //! 3. The unfinished collective launches on a worker all span the same set of workers, so aborting
 //!    that worker's collectives harms no launch of another group.
 //! 4. Every op ends in success or an error, and an error reaches all that depends on it.
+//! 5. Every request gets exactly one response.
 
+mod action;
+mod addresses;
 mod arrays;
+mod back_pressure;
 mod buffers;
+mod callbacks;
+mod config;
+mod deadlines;
+mod effects;
+mod event;
+mod executables;
 mod failure;
+mod fan_out;
 mod handles;
 mod interrupt;
+mod liveness;
+mod membership;
 mod ops;
+mod parked;
 mod placement;
-mod progress;
-mod run_ahead;
+mod plans;
+mod reports;
 mod schedule;
+mod sessions;
+mod stalls;
 mod submit;
 mod transfer;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Instant;
 
-use byway_link::{Command, Epoch, Error, OpId, ProgramId, Result, SessionId, Topology, WorkerId};
+use byway_protocol::{Command, Epoch, ProgramId, Result, SessionId, Topology};
 use rustc_hash::FxHashMap;
 
+pub use action::{Action, MembershipChange, NewHandles, Response};
 pub use arrays::Array;
-pub use failure::Explain;
-pub use ops::{Activity, WaitId};
+pub use back_pressure::MIN_LAUNCHES_AHEAD;
+pub use config::{Config, Limits};
+pub use deadlines::WorkerGroups;
+pub use effects::Effect;
+pub use event::{Event, Executable, Request, RequestId};
+pub use fan_out::{LARGEST_TEAM, TeamDelivery};
+pub use membership::{Incarnation, Slot};
+pub use ops::Activity;
 pub use placement::WorkerSet;
-pub use progress::FrontLaunch;
-pub use run_ahead::{Grant, MIN_LAUNCHES_AHEAD};
-pub use submit::{Bodies, FeatureTask};
+pub use plans::{Bodies, FeatureTask, Plan, Value};
+pub use sessions::SessionSize;
 
-/// What the caller must do.
-#[derive(Debug)]
-pub enum Action {
-    /// Send this to each of these workers that is connected.
-    Send(WorkerSet, Command),
-    /// Send this upload's chunks to its workers, then call [`Controller::fed`].
-    Feed(OpId),
-    /// This upload has failed, and the rest of its bytes are not wanted.
-    Abandon(OpId),
-    /// A wait has ended.
-    Resolve(WaitId, Result<()>),
-    /// This session, which was full, may submit again.
-    Room(SessionId),
-}
-
-/// How far the controller lets work run ahead.
-#[derive(Debug, Clone, Copy)]
-pub struct Limits {
-    /// The unfinished ops at which a session counts as full.
-    pub session_ops: usize,
-    /// The estimated work that a worker may have queued, in microseconds. It is also about how long
-    /// one session's launch waits behind those of another.
-    pub window_micros: u64,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self { session_ops: 1024, window_micros: 30_000 }
-    }
-}
+use crate::ops::AfterWait;
 
 /// Knows where every shard is, orders all work, and decides what has failed.
 pub struct Controller {
-    limits: Limits,
+    config: Config,
+    /// The time of the newest event.
+    now: Instant,
+    timers: BTreeSet<(Instant, Timer)>,
+    membership: membership::Membership,
+    probes: liveness::Probes,
+    stalls: stalls::Stalls,
+    teams: fan_out::Teams,
     placements: placement::Placements,
-    workers: Vec<Worker>,
-    sessions: FxHashMap<SessionId, Session>,
+    workers: Vec<schedule::WorkerLoad>,
+    sessions: FxHashMap<SessionId, sessions::Session>,
+    parked: parked::Parked,
+    callbacks: callbacks::Queues,
+    runs: plans::Runs,
+    deadlines: deadlines::Deadlines,
     buffers: buffers::Buffers,
     programs: FxHashMap<ProgramId, schedule::LoadedProgram>,
     ops: ops::Ops,
@@ -85,57 +91,93 @@ pub struct Controller {
     actions: VecDeque<Action>,
 }
 
-#[derive(Clone)]
-struct Worker {
-    /// Why it cannot take work, unless it can.
-    down: Option<Error>,
-    /// The estimated microseconds of the launches that it has been sent and not finished.
-    load: u64,
-    /// The workers of its unfinished collective launches.
-    group: Option<WorkerSet>,
-}
-
-#[derive(Default)]
-struct Session {
-    /// An array, the error that took its place, or `None` once it was deleted or donated.
-    arrays: FxHashMap<byway_ifrt::Handle, Option<Result<Array>>>,
-    /// Its newest launch on each worker that has not been sent yet.
-    last_launch: FxHashMap<WorkerId, OpId>,
-    /// Its newest task in each lane that has not been sent yet.
-    last_in_lane: FxHashMap<u64, OpId>,
-    unfinished: usize,
-    full: bool,
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Heartbeat,
+    Parked,
+    Deadline(RequestId),
 }
 
 impl Controller {
-    /// A controller whose workers are all up.
-    pub fn new(topology: Topology, limits: Limits) -> Self {
+    /// A controller that no worker has joined yet.
+    pub fn new(config: Config, now: Instant) -> Self {
         Self {
-            limits,
-            workers: vec![Worker { down: None, load: 0, group: None }; topology.workers().len()],
-            placements: placement::Placements::new(topology),
-            sessions: FxHashMap::default(),
-            buffers: buffers::Buffers::default(),
-            programs: FxHashMap::default(),
-            ops: ops::Ops::default(),
-            queue: schedule::Queue::default(),
-            suspects: failure::Suspects::default(),
+            now,
+            timers: BTreeSet::from([(now + config.heartbeat_interval(), Timer::Heartbeat)]),
+            membership: membership::Membership::new(config.workers),
+            probes: Default::default(),
+            stalls: Default::default(),
+            teams: fan_out::Teams::new(&config),
+            placements: placement::Placements::new(Topology::new([])),
+            workers: vec![Default::default(); config.workers as usize],
+            sessions: Default::default(),
+            parked: Default::default(),
+            callbacks: Default::default(),
+            runs: Default::default(),
+            deadlines: Default::default(),
+            buffers: Default::default(),
+            programs: Default::default(),
+            ops: Default::default(),
+            queue: Default::default(),
+            suspects: Default::default(),
             epoch: Epoch(0),
             last_id: 0,
             actions: VecDeque::new(),
+            config,
+        }
+    }
+
+    /// Takes what has happened at this time, which must not be before that of the last event.
+    pub fn handle(&mut self, now: Instant, event: Event) {
+        self.now = now;
+        match event {
+            Event::Timer => self.fire_timers(),
+            Event::Join { id, registration, local_ip } => self.join(id, *registration, local_ip),
+            Event::Report { from, report, payload } => self.take_report(from, report, payload),
+            Event::Heard(from) => _ = self.hear(from),
+            Event::Disconnected(worker, cause) => self.lose(worker, &cause),
+            Event::ProcessEnded { worker, pid, cause } => self.process_ended(worker, pid, &cause),
+            Event::Printed { worker, pid, line } => self.membership.note_line(worker, pid, line),
+            Event::OpenSession(session) => self.open_session(session),
+            Event::CloseSession(session) => self.close_session(session),
+            Event::Request { session, id, request } => self.take_request(session, id, request),
+            Event::ErrorShown(session, error) => self.error_shown(session, &error),
+            Event::PartSent(upload) => self.part_sent(upload),
+            Event::UploadFailed(upload, error) => self.fail(upload, error),
+            Event::PlanFinished(id, result) => self.plan_finished(id, result),
+            Event::OpenCallbackQueue(queue) => self.open_callback_queue(queue),
+            Event::CloseCallbackQueue(queue) => self.close_callback_queue(queue),
+            Event::CallbackAnswered { queue, number, answer } => {
+                self.callback_answered(queue, number, answer)
+            }
         }
     }
 
     /// The next thing to do, if there is any.
     pub fn poll(&mut self) -> Option<Action> {
-        if self.actions.is_empty() {
+        while self.actions.is_empty() {
+            while let Some((next, outcome)) = self.ops.ended_waits.pop_front() {
+                self.after_wait(next, outcome);
+            }
             self.dispatch();
+            self.review_parked();
             self.buffers.flush(&mut self.actions);
+            if self.ops.ended_waits.is_empty() {
+                break;
+            }
         }
-        self.actions.pop_front()
+        Some(match self.actions.pop_front()? {
+            Action::Send(workers, command) => self.fan_out(workers, command),
+            action => action,
+        })
     }
 
-    /// Which worker holds which devices.
+    /// When the next [`Event::Timer`] is due. Any event may bring that forward.
+    pub fn next_timer(&self) -> Instant {
+        self.timers.first().expect("there is always a next heartbeat").0
+    }
+
+    /// Which worker holds which devices. It has none until every slot has been filled once.
     pub fn topology(&self) -> &Topology {
         self.placements.topology()
     }
@@ -145,23 +187,6 @@ impl Controller {
         self.epoch
     }
 
-    /// Opens a session without arrays.
-    pub fn open_session(&mut self) -> SessionId {
-        let id = SessionId(self.next_id());
-        self.sessions.insert(id, Session::default());
-        id
-    }
-
-    /// Whether the caller should take no more requests from a session until [`Action::Room`].
-    pub fn is_full(&self, session: SessionId) -> bool {
-        self.sessions.get(&session).is_some_and(|session| session.full)
-    }
-
-    /// How many arrays and unfinished ops a session has.
-    pub fn session_size(&self, session: SessionId) -> (usize, usize) {
-        self.sessions.get(&session).map_or((0, 0), |s| (s.arrays.len(), s.unfinished))
-    }
-
     /// Whether nothing at all is left of past sessions and their work.
     pub fn is_empty(&self) -> bool {
         self.sessions.is_empty()
@@ -169,7 +194,28 @@ impl Controller {
             && self.programs.is_empty()
             && self.ops.is_empty()
             && self.suspects.is_empty()
+            && self.runs.is_empty()
+            && self.parked.is_empty()
             && self.workers.iter().all(|worker| worker.load == 0 && worker.group.is_none())
+    }
+
+    fn fire_timers(&mut self) {
+        while self.next_timer() <= self.now {
+            match self.timers.pop_first().expect("it was looked at").1 {
+                Timer::Heartbeat => self.beat(),
+                Timer::Parked => self.parked.may_move = true,
+                Timer::Deadline(run) => self.deadline_passed(run),
+            }
+        }
+    }
+
+    fn after_wait(&mut self, next: AfterWait, outcome: Result<()>) {
+        match next {
+            AfterWait::Respond(id) => self.respond(id, outcome.map(|()| Response::Done)),
+            AfterWait::Grant { session, id, stream } => self.grant(session, id, stream),
+            AfterWait::EndRun(run) => self.end_run(run, outcome),
+            AfterWait::Plan(id) => self.plan_ended(id, outcome),
+        }
     }
 
     fn next_id(&mut self) -> u64 {
@@ -179,5 +225,9 @@ impl Controller {
 
     fn send(&mut self, workers: WorkerSet, command: Command) {
         self.actions.push_back(Action::Send(workers, command));
+    }
+
+    fn respond(&mut self, id: RequestId, result: Result<Response>) {
+        self.actions.push_back(Action::Respond(id, result));
     }
 }

@@ -4,19 +4,31 @@
 //! has answered. It is *committed* when its outputs are sure to come without further help from the
 //! controller or a client; only then may ops that read them be sent.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use byway_link::{BufferId, Error, OpId, ProgramId, Result, SessionId, Shards, Work, WorkerId};
+use byway_protocol::{
+    BufferId, Error, Handle, OpId, ProgramId, Result, SessionId, Shards, Work, WorkerId,
+};
 use rustc_hash::FxHashMap;
 
-use crate::buffers::Form;
+use crate::buffers::BufferSpec;
+use crate::executables::RunEnd;
 use crate::failure::client_gone;
 use crate::placement::{Placement, WorkerSet};
-use crate::{Action, Array, Controller};
+use crate::{Array, Controller, RequestId, WorkerGroups};
 
-/// Names a wait in its [`Action::Resolve`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct WaitId(u64);
+struct WaitId(u64);
+
+/// What follows when a wait ends.
+#[derive(Debug, Clone, Copy)]
+pub enum AfterWait {
+    Respond(RequestId),
+    Grant { session: SessionId, id: RequestId, stream: u64 },
+    EndRun(RunEnd),
+    Plan(RequestId),
+}
 
 /// What one worker has been sent and has not answered.
 #[derive(Debug, Clone, Default)]
@@ -30,8 +42,9 @@ pub struct Activity {
 #[derive(Default)]
 pub struct Ops {
     pub live: FxHashMap<OpId, Op>,
-    /// For each unresolved wait, the ops that it still needs.
-    waits: FxHashMap<WaitId, usize>,
+    /// For each wait that has not ended, how many ops it still needs.
+    waits: FxHashMap<WaitId, (usize, AfterWait)>,
+    pub ended_waits: VecDeque<(AfterWait, Result<()>)>,
 }
 
 pub struct Op {
@@ -43,7 +56,8 @@ pub struct Op {
     pub outputs: usize,
     pub stage: Stage,
     pub error: Option<Error>,
-    pub explain: Option<crate::Explain>,
+    /// Rewords an error that arose on a worker.
+    pub groups: Option<Arc<WorkerGroups>>,
     /// The ops that read its outputs.
     pub readers: Vec<OpId>,
     /// The ops that must be sent after it.
@@ -53,16 +67,28 @@ pub struct Op {
 }
 
 pub enum Kind {
-    Launch { program: ProgramId, stream: u64, collective: bool, placement: Arc<Placement> },
-    Upload,
+    Launch {
+        program: ProgramId,
+        stream: u64,
+        collective: bool,
+        placement: Arc<Placement>,
+    },
+    Upload {
+        /// The host buffers that have not been called for, each with the workers that need it.
+        parts: Vec<(Handle, WorkerSet)>,
+        /// How many are not on their way yet.
+        unsent: usize,
+    },
     Download,
     Transfer,
-    Feature { lane: Option<u64> },
+    Feature {
+        lane: Option<u64>,
+    },
 }
 
 pub enum Stage {
     /// A failed op stays queued without inputs, so that the ops around it keep their order.
-    Queued { blockers: usize, inputs: Vec<Shards>, orders: Orders },
+    Queued { blockers: usize, inputs: Vec<Shards>, payload: TaskPayload },
     Sent {
         silent: Vec<bool>,
         missing: usize,
@@ -73,26 +99,26 @@ pub enum Stage {
     },
 }
 
-/// What the workers of a task are told. A launch has no orders.
-pub enum Orders {
+/// What the workers of a task are told. A launch has no payload.
+pub enum TaskPayload {
     None,
     Shared(Work),
     Each(Vec<Work>),
 }
 
 /// An op before it has an id.
-pub struct Draft {
+pub struct OpSpec {
     pub label: Arc<str>,
     pub kind: Kind,
     pub workers: WorkerSet,
     pub inputs: Vec<Shards>,
-    pub outputs: Vec<Arc<Form>>,
-    pub orders: Orders,
+    pub outputs: Vec<Arc<BufferSpec>>,
+    pub payload: TaskPayload,
 }
 
 impl Ops {
     pub fn is_empty(&self) -> bool {
-        self.live.is_empty() && self.waits.is_empty()
+        self.live.is_empty() && self.waits.is_empty() && self.ended_waits.is_empty()
     }
 
     pub fn live_mut(&mut self, id: OpId) -> &mut Op {
@@ -121,34 +147,32 @@ impl Op {
 }
 
 impl Controller {
-    /// Waits until these arrays have their values, or one of them has failed.
-    pub fn wait_for_arrays(&mut self, arrays: &[Array]) -> WaitId {
-        let mut producers = Vec::new();
-        let outcome = self.inspect(arrays.iter().map(|array| &array.shards), &mut producers);
-        self.wait(producers, outcome)
+    /// Waits until these ops have succeeded and these arrays have their values, or one has failed.
+    pub(crate) fn wait(&mut self, mut ops: Vec<OpId>, arrays: &[Array], next: AfterWait) {
+        ops.retain(|op| self.ops.live.contains_key(op));
+        let error = ops.iter().find_map(|op| self.ops.live[op].error.clone());
+        let shards = arrays.iter().map(|array| &array.shards);
+        let outcome = error.map_or_else(|| self.inspect(shards, &mut ops), Err);
+        if ops.is_empty() || outcome.is_err() {
+            return self.ops.ended_waits.push_back((next, outcome));
+        }
+        let wait = WaitId(self.next_id());
+        self.ops.waits.insert(wait, (ops.len(), next));
+        ops.into_iter().for_each(|op| self.ops.live_mut(op).waits.push(wait));
     }
 
-    /// Waits until these ops have succeeded, or one of them has failed. They must be unfinished,
-    /// as those are that were submitted since the last poll.
-    pub fn wait_for_ops(&mut self, ops: &[OpId]) -> WaitId {
-        let error = ops.iter().find_map(|id| self.ops.live[id].error.clone());
-        self.wait(ops.to_vec(), error.map_or(Ok(()), Err))
-    }
-
-    /// Whether an op, which must have been submitted since the last poll, has failed already.
-    pub fn has_failed(&self, op: OpId) -> bool {
-        self.ops.live[&op].error.is_some()
-    }
-
-    /// Notes that all of an upload's bytes are on their way to its workers.
-    pub fn fed(&mut self, upload: OpId) {
-        if self.ops.live.contains_key(&upload) {
-            self.commit(upload);
+    /// Notes that all bytes of one of an upload's parts are on their way to its workers.
+    pub(crate) fn part_sent(&mut self, upload: OpId) {
+        if let Some(Op { kind: Kind::Upload { unsent, .. }, .. }) = self.ops.live.get_mut(&upload) {
+            *unsent -= 1;
+            if *unsent == 0 {
+                self.commit(upload);
+            }
         }
     }
 
     /// Takes a worker's report that its share of an op is complete.
-    pub fn done(&mut self, worker: WorkerId, id: OpId, busy_micros: u32) {
+    pub(crate) fn done(&mut self, worker: WorkerId, id: OpId, busy_micros: u32) {
         let Some(op) = self.ops.live.get_mut(&id) else { return };
         let (Stage::Sent { silent, missing, micros, .. }, Ok(index)) =
             (&mut op.stage, op.workers.binary_search(&worker))
@@ -179,8 +203,8 @@ impl Controller {
         all
     }
 
-    pub(crate) fn enqueue(&mut self, session: SessionId, draft: Draft) -> OpId {
-        let Draft { label, kind, workers, inputs, outputs, orders } = draft;
+    pub(crate) fn enqueue(&mut self, session: SessionId, op_spec: OpSpec) -> OpId {
+        let OpSpec { label, kind, workers, inputs, outputs, payload } = op_spec;
         let id = OpId(self.next_id());
         let mut producers = Vec::new();
         let down = workers.iter().find_map(|worker| self.workers[worker.index()].down.clone());
@@ -204,9 +228,9 @@ impl Controller {
             workers,
             first_output: self.buffers.next_id(),
             outputs: outputs.len(),
-            stage: Stage::Queued { blockers, inputs, orders },
+            stage: Stage::Queued { blockers, inputs, payload },
             error: None,
-            explain: None,
+            groups: None,
             readers: Vec::new(),
             followers: Vec::new(),
             committed: false,
@@ -245,14 +269,15 @@ impl Controller {
     /// Makes an op's outcome known to its outputs and its waits.
     pub(crate) fn publish(&mut self, id: OpId) {
         self.commit(id);
+        self.parked.may_move = true;
         let op = self.ops.live.get_mut(&id).expect("the op is unfinished");
         op.output_ids().for_each(|output| self.buffers.settle(output, op.error.as_ref()));
         for wait in op.waits.drain(..) {
-            let Some(needed) = self.ops.waits.get_mut(&wait) else { continue };
+            let Some((needed, next)) = self.ops.waits.get_mut(&wait) else { continue };
             *needed -= 1;
             if *needed == 0 || op.error.is_some() {
+                self.ops.ended_waits.push_back((*next, op.error.clone().map_or(Ok(()), Err)));
                 self.ops.waits.remove(&wait);
-                self.actions.push_back(Action::Resolve(wait, op.error.clone().map_or(Ok(()), Err)));
             }
         }
     }
@@ -266,9 +291,9 @@ impl Controller {
         self.retire(id, &op);
         if let Some(session) = self.sessions.get_mut(&op.session) {
             session.unfinished -= 1;
-            if session.full && session.unfinished <= self.limits.session_ops * 3 / 4 {
+            self.parked.may_move = true;
+            if session.full && session.unfinished <= self.config.limits.session_ops * 3 / 4 {
                 session.full = false;
-                self.actions.push_back(Action::Room(op.session));
             }
         }
     }
@@ -286,11 +311,11 @@ impl Controller {
     ) -> Vec<OpId> {
         let Some(session) = self.sessions.get_mut(&session) else { return Vec::new() };
         session.unfinished += 1;
-        session.full |= session.unfinished >= self.limits.session_ops;
+        session.full |= session.unfinished >= self.config.limits.session_ops;
         let last = &mut session.last_launch;
         let mut leaders: Vec<OpId> = match kind {
             Kind::Launch { .. } => workers.iter().filter_map(|&w| last.insert(w, id)).collect(),
-            Kind::Upload => workers.iter().filter_map(|w| last.get(w).copied()).collect(),
+            Kind::Upload { .. } => workers.iter().filter_map(|w| last.get(w).copied()).collect(),
             Kind::Feature { lane: Some(lane) } => {
                 session.last_in_lane.insert(*lane, id).into_iter().collect()
             }
@@ -306,16 +331,5 @@ impl Controller {
         producers: &mut Vec<OpId>,
     ) -> Result<()> {
         inputs.try_for_each(|input| self.buffers.inspect(input, self.topology(), producers))
-    }
-
-    fn wait(&mut self, ops: Vec<OpId>, outcome: Result<()>) -> WaitId {
-        let wait = WaitId(self.next_id());
-        if ops.is_empty() || outcome.is_err() {
-            self.actions.push_back(Action::Resolve(wait, outcome));
-        } else {
-            self.ops.waits.insert(wait, ops.len());
-            ops.into_iter().for_each(|op| self.ops.live_mut(op).waits.push(wait));
-        }
-        wait
     }
 }

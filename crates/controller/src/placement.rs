@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use byway_array::{DeviceId, DeviceList};
-use byway_link::{Error, Result, Topology, WorkerId};
+use byway_protocol::{Error, Result, Topology, WorkerId};
 use rustc_hash::FxHashMap;
 
 /// The cache starts over when it holds this many lists.

@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use byway_array::ArraySpec;
-use byway_link::{
-    Command, Epoch, Launch, OpId, Port, Program, ProgramId, Result, Shards, Task, WorkerId,
+use byway_protocol::{
+    CallbackMessage, Callbacks, Command, Epoch, Error, Launch, OpId, Program, ProgramId, Result,
+    ShardLayout, Shards, Task, WorkerId,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::buffers::Form;
-use crate::ops::{Kind, Op, Orders, Stage};
+use crate::buffers::BufferSpec;
+use crate::ops::{Kind, Op, Stage, TaskPayload};
 use crate::placement::{Placement, WorkerSet};
 use crate::{Action, Controller};
 
@@ -20,12 +21,23 @@ const LEAST_MICROS: u64 = 100;
 /// However long they take, this many launches fit a worker's window, so that it never runs dry.
 const LEAST_LAUNCHES: u64 = 3;
 
+/// What the scheduler knows of one worker.
+#[derive(Clone, Default)]
+pub struct WorkerLoad {
+    /// Why it cannot take work, unless it can.
+    pub down: Option<Error>,
+    /// The estimated microseconds of the launches that it has been sent and not finished.
+    pub load: u64,
+    /// The workers of its unfinished collective launches.
+    pub group: Option<WorkerSet>,
+}
+
 pub struct LoadedProgram {
     pub program: Arc<Program>,
     pub label: Arc<str>,
     pub placement: Arc<Placement>,
     pub results: Arc<[Arc<ArraySpec>]>,
-    pub forms: Vec<Arc<Form>>,
+    pub forms: Vec<Arc<BufferSpec>>,
     /// Its executable, and its unfinished launches.
     holds: usize,
     /// Those of its workers that have not been sent it.
@@ -58,7 +70,7 @@ pub struct Collective {
 
 impl Controller {
     /// Makes a program ready for launches, whose results will have these types.
-    pub fn load_program(
+    pub(crate) fn load_program(
         &mut self,
         program: Arc<Program>,
         results: Arc<[Arc<ArraySpec>]>,
@@ -66,7 +78,10 @@ impl Controller {
         let placement = self.placements.of(&program.source.devices)?;
         let id = ProgramId(self.next_id());
         let (label, unaware) = (program.signature.name.as_str().into(), placement.workers.to_vec());
-        let form = |port: &Port| Form { placement: placement.clone(), spec: port.spec.clone() };
+        let form = |port: &ShardLayout| BufferSpec {
+            placement: placement.clone(),
+            spec: port.spec.clone(),
+        };
         let forms = program.signature.results.iter().map(form).map(Arc::new).collect();
         let (holds, micros) = (1, None);
         let loaded =
@@ -76,11 +91,14 @@ impl Controller {
     }
 
     /// Undoes [`load_program`](Self::load_program). Queued launches still run.
-    pub fn release_program(&mut self, id: ProgramId) {
+    pub(crate) fn release_program(&mut self, id: ProgramId) {
         let Some(loaded) = self.programs.get_mut(&id) else { return };
         loaded.holds -= 1;
         if loaded.holds == 0 {
             let workers = loaded.placement.workers.clone();
+            if let Some(Callbacks { queue, group, .. }) = loaded.program.callbacks {
+                self.actions.push_back(Action::Callback(queue, CallbackMessage::Unloaded(group)));
+            }
             self.programs.remove(&id);
             self.send(workers, Command::Unload(id));
         }
@@ -163,7 +181,8 @@ impl Controller {
         let joins_group =
             !collective || self.queue.groups.get(&launch.workers).is_some_and(is_current);
         launch.workers.iter().map(|worker| &self.workers[worker.index()]).all(|worker| {
-            worker.load < self.limits.window_micros && (joins_group || worker.group.is_none())
+            worker.load < self.config.limits.window_micros
+                && (joins_group || worker.group.is_none())
         })
     }
 
@@ -180,18 +199,18 @@ impl Controller {
                 cost: 0,
                 micros: 0,
             };
-            let Stage::Queued { inputs, orders, .. } = std::mem::replace(&mut op.stage, sent)
+            let Stage::Queued { inputs, payload, .. } = std::mem::replace(&mut op.stage, sent)
             else {
                 unreachable!("an op leaves the queue once");
             };
             match op.kind {
                 Kind::Launch { .. } => self.send_launch(id, inputs),
-                _ => self.send_task(id, inputs, orders),
+                _ => self.send_task(id, inputs, payload),
             }
         }
         outputs.for_each(|output| self.buffers.hand_over(output, is_sent));
         followers.into_iter().for_each(|follower| self.unblock(follower));
-        let op = &self.ops.live[&id];
+        let op = self.ops.live_mut(id);
         if let Some(session) = self.sessions.get_mut(&op.session) {
             match op.kind {
                 Kind::Launch { .. } => {
@@ -203,10 +222,12 @@ impl Controller {
                 _ => {}
             }
         }
-        match op.kind {
+        match &mut op.kind {
             _ if !is_sent => self.finish(id),
             Kind::Launch { .. } | Kind::Transfer => self.commit(id),
-            Kind::Upload => self.actions.push_back(Action::Feed(id)),
+            Kind::Upload { parts, .. } => {
+                self.actions.push_back(Action::Feed(op.session, id, std::mem::take(parts)))
+            }
             // A feature may take any time, and a launch that waited for it would block its worker.
             Kind::Feature { .. } | Kind::Download => {}
         }
@@ -227,7 +248,7 @@ impl Controller {
             let load = Command::Load(*program, loaded.program.clone());
             self.actions.push_back(Action::Send(loaded.unaware.drain(..).collect(), load));
         }
-        let most = self.limits.window_micros.div_ceil(LEAST_LAUNCHES);
+        let most = self.config.limits.window_micros.div_ceil(LEAST_LAUNCHES);
         *cost = loaded.micros.unwrap_or(most).max(LEAST_MICROS).min(most);
         for (worker, share) in charges(placement, *cost) {
             self.workers[worker.index()].load += share;
@@ -250,7 +271,7 @@ impl Controller {
         self.actions.push_back(Action::Send(op.workers.clone(), Command::Launch(launch)));
     }
 
-    fn send_task(&mut self, id: OpId, inputs: Vec<Shards>, orders: Orders) {
+    fn send_task(&mut self, id: OpId, inputs: Vec<Shards>, payload: TaskPayload) {
         let op = &self.ops.live[&id];
         let outputs = self.describe(op.output_ids());
         let command = |work| {
@@ -258,16 +279,16 @@ impl Controller {
             let (session, first_output) = (op.session, op.first_output);
             Command::Task(Box::new(Task { op: id, session, inputs, first_output, outputs, work }))
         };
-        match orders {
-            Orders::Shared(work) => {
+        match payload {
+            TaskPayload::Shared(work) => {
                 self.actions.push_back(Action::Send(op.workers.clone(), command(work)))
             }
-            Orders::Each(works) => {
+            TaskPayload::Each(works) => {
                 let each = op.workers.iter().zip(works);
                 self.actions
                     .extend(each.map(|(&to, work)| Action::Send(Arc::new([to]), command(work))));
             }
-            Orders::None => unreachable!("only a launch has no orders"),
+            TaskPayload::None => unreachable!("only a launch has no payload"),
         }
         inputs.iter().for_each(|input| self.buffers.release(input));
     }

@@ -3,52 +3,29 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use byway_array::{ArraySpec, DeviceList, Tiling};
-use byway_link::{
-    BufferId, Error, NewBuffer, OpId, Part, ProgramId, Result, SessionId, Shards, Work, WorkerId,
+use byway_protocol::{
+    BufferId, Error, Handle, HostPart, INLINE_BYTES, NewBuffer, OpId, Part, ProgramId, Result,
+    SessionId, Shards, Upload, Work,
 };
 use rustc_hash::FxHashMap;
 
-use crate::buffers::Form;
-use crate::ops::{Draft, Kind, Orders};
+use crate::buffers::BufferSpec;
+use crate::ops::{Kind, Op, OpSpec, TaskPayload};
 use crate::placement::WorkerSet;
-use crate::{Array, Controller};
+use crate::{Action, Array, Bodies, Controller, FeatureTask, Response};
 
-/// A task for one of the workers' features.
-#[derive(Debug)]
-pub struct FeatureTask {
-    /// The feature's name.
-    pub feature: String,
-    /// What status calls the task.
-    pub label: Arc<str>,
-    /// Who runs it, and with what instructions.
-    pub bodies: Bodies,
-    /// What it reads. A worker sees only its own shards.
-    pub inputs: Vec<Array>,
-    /// What it makes. Each worker that has one of these devices must run it.
-    pub outputs: Vec<Arc<ArraySpec>>,
-    /// Tasks of one session that name the same lane run one after the other.
-    pub lane: Option<u64>,
-}
-
-/// The instructions of a [`FeatureTask`].
-#[derive(Debug)]
-pub enum Bodies {
-    /// The same for the workers of all these devices.
-    Shared(DeviceList, Bytes),
-    /// Its own for each of these workers.
-    Each(std::collections::BTreeMap<WorkerId, Bytes>),
-}
+/// How long a program may have taken lately for its end to count as imminent.
+const BRIEF_MICROS: u64 = 500;
 
 impl Controller {
-    /// The workers that hold these devices.
+    /// The workers that hold these devices. It is remembered, which changes no decision.
     pub fn workers_of(&mut self, devices: &DeviceList) -> Result<WorkerSet> {
         Ok(self.placements.of(devices)?.workers.clone())
     }
 
     /// Queues one run of a loaded program. `stream` stands for the client's thread that asks.
-    pub fn launch(
+    pub(crate) fn launch(
         &mut self,
         session: SessionId,
         stream: u64,
@@ -86,25 +63,40 @@ impl Controller {
             }
         }
         let results = loaded.results.clone();
-        let draft = Draft {
+        let op_spec = OpSpec {
             label: loaded.label.clone(),
             workers: placement.workers.clone(),
             inputs: args.into_iter().map(|arg| arg.shards).collect(),
             outputs: loaded.forms.clone(),
             kind: Kind::Launch { program, stream, collective: signature.collective, placement },
-            orders: Orders::None,
+            payload: TaskPayload::None,
         };
         self.retain_program(program);
-        Ok(self.enqueue_with_results(session, draft, results.iter().cloned()))
+        Ok(self.enqueue_with_results(session, op_spec, results.iter().cloned()))
     }
 
-    /// Queues an upload, whose bytes the caller sends on [`Action::Feed`](crate::Action::Feed).
-    pub fn upload(
+    /// Queues an upload and binds its handle, to the error if it is refused.
+    pub(crate) fn upload(&mut self, session: SessionId, upload: Upload) -> Result<()> {
+        let Upload { result, spec, parts } = upload;
+        let host_buffers = parts.iter().map(|part| part.host_buffer).collect();
+        let array = self.queue_upload(session, spec, parts);
+        if array.is_err() {
+            self.actions.push_back(Action::Discard(session, host_buffers));
+        }
+        self.bind(session, &[result], array)
+    }
+
+    fn queue_upload(
         &mut self,
         session: SessionId,
         spec: ArraySpec,
-        parts: Vec<Part>,
-    ) -> Result<(OpId, Array)> {
+        host_parts: Vec<HostPart>,
+    ) -> Result<Vec<Array>> {
+        let (mut routes, mut parts) = (Vec::new(), Vec::new());
+        for HostPart { host_buffer, devices, strides } in host_parts {
+            routes.push((host_buffer, self.workers_of(&DeviceList::new(devices.clone())?)?));
+            parts.push(Part { devices, strides });
+        }
         let placement = self.placements.of(spec.devices())?;
         let mut covered: Vec<_> = parts.iter().flat_map(|part| part.devices.clone()).collect();
         let mut wanted = spec.devices().to_vec();
@@ -113,55 +105,74 @@ impl Controller {
         if covered != wanted || parts.iter().any(|part| part.devices.is_empty()) {
             return Err(Error::invalid("the host buffers do not give each shard one value"));
         }
-        let draft = Draft {
+        let op_spec = OpSpec {
             label: "upload".into(),
             workers: placement.workers.clone(),
             inputs: Vec::new(),
-            outputs: vec![Arc::new(Form { placement, spec: spec.shard_spec()? })],
-            kind: Kind::Upload,
-            orders: Orders::Shared(Work::Upload { parts }),
+            outputs: vec![Arc::new(BufferSpec { placement, spec: spec.shard_spec()? })],
+            kind: Kind::Upload { unsent: routes.len(), parts: routes },
+            payload: TaskPayload::Shared(Work::Upload { parts }),
         };
-        let (op, mut arrays) = self.enqueue_with_results(session, draft, [Arc::new(spec)]);
-        Ok((op, arrays.remove(0)))
+        Ok(self.enqueue_with_results(session, op_spec, [Arc::new(spec)]).1)
     }
 
     /// Queues the download of a single shard, or of one replica. Its worker will offer the bytes.
-    pub fn download(
+    pub(crate) fn download(
         &mut self,
         session: SessionId,
-        array: &Array,
+        handle: Handle,
         strides: Option<Vec<usize>>,
-    ) -> Result<OpId> {
+    ) -> Result<Response> {
+        let array = self.arrays(session, &[handle])?.remove(0);
+        let is_small = array.spec.shard_spec().is_ok_and(|shard| shard.bytes() <= INLINE_BYTES);
+        let is_soon = is_small && self.is_nearly_idle(session);
         if array.spec.devices().len() > 1 && array.spec.sharding().tiling != Tiling::Replicated {
             return Err(Error::invalid("a partitioned array is downloaded shard by shard"));
         }
         let shard = array.shard(0);
-        let draft = Draft {
+        let op_spec = OpSpec {
             label: "download".into(),
             workers: Arc::new([self.placements.home(shard.device)]),
             inputs: vec![self.pick(vec![shard])],
             outputs: Vec::new(),
             kind: Kind::Download,
-            orders: Orders::Shared(Work::Download { strides }),
+            payload: TaskPayload::Shared(Work::Download { strides }),
         };
-        Ok(self.enqueue(session, draft))
+        let op = self.enqueue(session, op_spec);
+        Ok(Response::Downloading { op, is_imminent: is_soon && self.ops.live[&op].error.is_none() })
+    }
+
+    /// Whether all that a session waits for is one brief program, which cannot call back into it.
+    fn is_nearly_idle(&self, session: SessionId) -> bool {
+        let is_brief = |op: &Op| match op.kind {
+            Kind::Launch { program, collective: false, .. } if op.error.is_none() => {
+                let loaded = &self.programs[&program];
+                loaded.program.callbacks.is_none()
+                    && loaded.micros.is_some_and(|m| m < BRIEF_MICROS)
+            }
+            _ => false,
+        };
+        // Another session's work may stand in the way.
+        self.ops.live.len() <= 1
+            && self.ops.live.values().all(|op| op.session == session && is_brief(op))
     }
 
     /// Queues a task for a feature of the workers.
-    pub fn run_feature(
+    pub(crate) fn run_feature(
         &mut self,
         session: SessionId,
         task: FeatureTask,
+        inputs: Vec<Array>,
     ) -> Result<(OpId, Vec<Array>)> {
-        let FeatureTask { feature, label, bodies, inputs, outputs, lane } = task;
+        let FeatureTask { feature, label, bodies, outputs, lane, .. } = task;
         let work = |body| Work::Feature { name: feature.clone(), body, lane };
-        let (workers, orders) = match bodies {
+        let (workers, payload) = match bodies {
             Bodies::Shared(devices, body) => {
-                (self.workers_of(&devices)?, Orders::Shared(work(body)))
+                (self.workers_of(&devices)?, TaskPayload::Shared(work(body)))
             }
             Bodies::Each(bodies) => {
                 let workers: WorkerSet = bodies.keys().copied().collect();
-                (workers, Orders::Each(bodies.into_values().map(work).collect()))
+                (workers, TaskPayload::Each(bodies.into_values().map(work).collect()))
             }
         };
         if workers.last().is_none_or(|last| last.index() >= self.workers.len()) {
@@ -170,7 +181,7 @@ impl Controller {
             )));
         }
         let mut buffers = Vec::with_capacity(outputs.len());
-        let mut forms = FxHashMap::<_, Arc<Form>>::default();
+        let mut forms = FxHashMap::<_, Arc<BufferSpec>>::default();
         for spec in &outputs {
             if let Some(form) = forms.get(&Arc::as_ptr(spec)) {
                 buffers.push(form.clone());
@@ -180,37 +191,37 @@ impl Controller {
             if placement.workers.iter().any(|worker| workers.binary_search(worker).is_err()) {
                 return Err(Error::invalid(format!("{label} has a result where it does not run")));
             }
-            let form = Arc::new(Form { placement, spec: spec.shard_spec()? });
+            let form = Arc::new(BufferSpec { placement, spec: spec.shard_spec()? });
             forms.insert(Arc::as_ptr(spec), form.clone());
             buffers.push(form);
         }
         let inputs = inputs.into_iter().map(|input| input.shards).collect();
-        let draft = Draft {
+        let op_spec = OpSpec {
             label,
             workers,
             inputs,
             outputs: buffers,
             kind: Kind::Feature { lane },
-            orders,
+            payload,
         };
-        Ok(self.enqueue_with_results(session, draft, outputs))
+        Ok(self.enqueue_with_results(session, op_spec, outputs))
     }
 
     pub(crate) fn enqueue_with_results(
         &mut self,
         session: SessionId,
-        draft: Draft,
+        op_spec: OpSpec,
         specs: impl IntoIterator<Item = Arc<ArraySpec>>,
     ) -> (OpId, Vec<Array>) {
         let first = self.buffers.next_id();
         let array = |(n, spec)| Array { spec, shards: Shards::Whole(first.nth(n)) };
-        (self.enqueue(session, draft), specs.into_iter().enumerate().map(array).collect())
+        (self.enqueue(session, op_spec), specs.into_iter().enumerate().map(array).collect())
     }
 
     /// How a task's outputs are described to its workers.
     pub(crate) fn describe(&self, ids: impl Iterator<Item = BufferId>) -> Vec<Arc<NewBuffer>> {
         let mut known = FxHashMap::default();
-        let describe = |form: &Form| {
+        let describe = |form: &BufferSpec| {
             let new =
                 || NewBuffer { devices: form.placement.devices.clone(), spec: form.spec.clone() };
             known.entry(std::ptr::from_ref(form)).or_insert_with(|| Arc::new(new())).clone()

@@ -4,17 +4,24 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use byway_array::{ArraySpec, DType, Piece, Region, Shape, Tiling, plan_reshard};
-use byway_link::{Build, Code, Error, Origin, Result, Send, SessionId, Work, WorkerId};
+use byway_protocol::{
+    Build, Code, Error, Origin, OutgoingPiece, Result, SessionId, Work, WorkerId,
+};
 use rustc_hash::FxHashMap;
 
-use crate::buffers::Form;
-use crate::ops::{Draft, Kind, Orders};
+use crate::buffers::BufferSpec;
+use crate::ops::{Kind, OpSpec, TaskPayload};
 use crate::{Array, Controller};
 
 impl Controller {
     /// The same value under another sharding. Only the bytes that a worker lacks are sent to it,
     /// and those once, however many of its devices need them.
-    pub fn reshard(&mut self, session: SessionId, array: &Array, to: ArraySpec) -> Result<Array> {
+    pub(crate) fn reshard(
+        &mut self,
+        session: SessionId,
+        array: &Array,
+        to: ArraySpec,
+    ) -> Result<Array> {
         let from = &*array.spec;
         if *from == to {
             return Ok(array.clone());
@@ -89,7 +96,7 @@ impl Controller {
             let message = "an array of strings can be copied, but not cut into other shards";
             return Err(Error::new(Code::Unimplemented, message));
         }
-        let mut orders = BTreeMap::<WorkerId, (Vec<Send>, Vec<Build>)>::new();
+        let mut payload = BTreeMap::<WorkerId, (Vec<OutgoingPiece>, Vec<Build>)>::new();
         let (mut tags, mut built, mut read) =
             (FxHashMap::default(), FxHashMap::default(), BTreeSet::new());
         for (&device, pieces) in to.devices().iter().zip(plan) {
@@ -105,34 +112,38 @@ impl Controller {
                 let next = tags.len() as u64;
                 let tag = *tags.entry((receiver, device, region.clone())).or_insert(next);
                 if tag == next {
-                    orders.entry(worker).or_default().0.push(Send { tag, device, region });
+                    payload.entry(worker).or_default().0.push(OutgoingPiece {
+                        tag,
+                        device,
+                        region,
+                    });
                 }
                 (Origin::Remote { worker, tag }, to)
             };
             let pieces: Vec<_> = pieces.into_iter().map(&mut locate).collect();
-            let builds = &mut orders.entry(receiver).or_default().1;
+            let builds = &mut payload.entry(receiver).or_default().1;
             let index = *built.entry((receiver, pieces.clone())).or_insert(builds.len());
             if index == builds.len() {
                 builds.push(Build { devices: Vec::new(), pieces });
             }
             builds[index].devices.push(device);
         }
-        let draft = Draft {
+        let op_spec = OpSpec {
             label: "transfer".into(),
-            workers: orders.keys().copied().collect(),
+            workers: payload.keys().copied().collect(),
             inputs: vec![self.pick(read.into_iter().map(|shard| array.shard(shard)).collect())],
-            outputs: vec![Arc::new(Form {
+            outputs: vec![Arc::new(BufferSpec {
                 placement: self.placements.of(to.devices())?,
                 spec: new,
             })],
             kind: Kind::Transfer,
-            orders: Orders::Each(
-                orders
+            payload: TaskPayload::Each(
+                payload
                     .into_values()
                     .map(|(sends, builds)| Work::Transfer { sends, builds })
                     .collect(),
             ),
         };
-        Ok(self.enqueue_with_results(session, draft, [Arc::new(to)]).1.remove(0))
+        Ok(self.enqueue_with_results(session, op_spec, [Arc::new(to)]).1.remove(0))
     }
 }

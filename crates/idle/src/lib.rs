@@ -5,7 +5,7 @@
 
 use bytes::Bytes;
 use byway_array::{DType, MemoryKind, Shape, ShardSpec};
-use byway_link::{Compiled, Port, Signature};
+use byway_protocol::{Compiled, ShardLayout, Signature};
 
 /// The `xla.LayoutProto` of a vector.
 const LAYOUT: &[u8] = b"\x0a\x01\x00";
@@ -17,7 +17,7 @@ pub fn describe(module: &[u8], devices: usize) -> Compiled {
     let (parameters, results) = arity(module).unwrap_or((1, 1));
     let shape = Shape::new(vec![4]).expect("it is small");
     let spec = ShardSpec { dtype: DType::F32, shape, memory: MemoryKind::Device };
-    let port = Port { spec, layout: None };
+    let port = ShardLayout { spec, layout: None };
     let replicated = |count| (devices > 1).then(|| vec![Bytes::new(); count]);
     Compiled {
         signature: Signature {

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use byway_array::{
     ArraySpec, DType, DeviceId, DeviceList, MemoryKind, Region, Shape, ShardSpec, Sharding, Tiling,
 };
-use byway_link::{Error, Result};
+use byway_protocol::{Error, Result};
 use prost::Message;
 
 use crate::hlo_sharding::{self, Cut};

@@ -1,7 +1,7 @@
 //! `xla.OpSharding`, in its three spellings: a list of shards, an iota, and axes of a mesh.
 
 use byway_array::{Shape, Tiling};
-use byway_link::{Error, Result};
+use byway_protocol::{Error, Result};
 
 use crate::proto::{self, named_sharding};
 

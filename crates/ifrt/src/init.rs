@@ -1,7 +1,7 @@
 //! The cluster as a client sees it.
 
 use byway_array::{DeviceId, MemoryKind};
-use byway_link::{Attribute, WorkerId};
+use byway_protocol::{Attribute, WorkerId};
 
 use crate::proto::attribute_map::value::Value;
 use crate::proto::{self, init_response};

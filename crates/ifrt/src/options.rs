@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use byway_array::DeviceList;
-use byway_link::{Callbacks, Error, Result};
+use byway_protocol::{CallbackQueueId, Callbacks, Error, Result};
 
 use crate::wire::{self, Field};
 use crate::{array, proto};
@@ -17,8 +17,8 @@ const OVERRIDES: u32 = 7;
 const DEBUG_OPTIONS: u32 = 3;
 const DEVICE_ASSIGNMENT: u32 = 9;
 
-/// The fields of `xla.DebugOptions` that hold a path or ask for a dump. `tests/test_schema.py`
-/// fails when jaxlib has one that is not listed here.
+/// The fields of `xla.DebugOptions` that hold a path or ask for a dump.
+/// `tests/core/test_schema.py` fails when jaxlib has one that is not listed here.
 const DROPPED_DEBUG_OPTIONS: &[u32] = &[
     61, 109, 110, 111, 112, 113, 114, 115, 116, 118, 127, 128, 131, 132, 144, 149, 150, 151, 153,
     154, 155, 164, 182, 185, 210, 222, 223, 232, 253, 261, 290, 306, 310, 338, 377, 381, 383, 405,
@@ -28,7 +28,7 @@ const DROPPED_DEBUG_OPTIONS: &[u32] = &[
 /// The fields of `xla.DebugOptions` that are maps, and so come in any order.
 const DEBUG_MAPS: [u32; 3] = [357, 474, 500];
 
-/// The override in which the client package names a program's callbacks: `mailbox:group:count`.
+/// The override in which the client package names a program's callbacks: `queue:group:count`.
 const CALLBACKS: &str = "byway_callbacks";
 
 /// What the options say, and the rest of them.
@@ -102,8 +102,9 @@ fn callbacks(value: &[u8]) -> Result<Callbacks> {
     let text = wire::decode::<proto::OptionOverride>(CALLBACKS, value)?.string_field;
     let parse = || {
         let mut numbers = text.split(':');
-        let (mailbox, group) = (numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?);
-        Some(Callbacks { mailbox, group, count: numbers.next()?.parse::<u16>().ok()?.into() })
+        let queue = CallbackQueueId(numbers.next()?.parse().ok()?);
+        let group = numbers.next()?.parse().ok()?;
+        Some(Callbacks { queue, group, count: numbers.next()?.parse::<u16>().ok()?.into() })
     };
     parse().ok_or_else(|| Error::invalid(format!("malformed {CALLBACKS} option {text:?}")))
 }

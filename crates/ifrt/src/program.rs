@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use byway_array::{ArraySpec, DeviceList};
-use byway_link::{Callbacks, Code, Error, Result};
+use byway_protocol::{Callbacks, Code, Error, Result};
 use memchr::memmem;
 
 use crate::{array, options, proto, wire};

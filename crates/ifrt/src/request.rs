@@ -1,27 +1,15 @@
 //! Requests of the session stream, as checked types.
 
-use std::fmt;
-
-use byway_array::{ArraySpec, DType, DeviceId, DeviceList, MemoryKind, Shape, Sharding};
-use byway_link::{Code, Error, Result};
+use byway_array::{DType, MemoryKind, Shape};
+use byway_protocol::{Code, Error, Execute, Handle, HostPart, Regroup, Result, Upload};
 
 use crate::program::{self, unsupported};
 use crate::proto::ifrt_request::Request as Wire;
-use crate::responder::{Kind, READY_FUTURE, Ticket};
+use crate::responder::{Kind, READY_FUTURE, ReplyTo};
 use crate::{ProgramSource, array, proto};
 
 const DONATE_INPUT: i32 = 3;
 const PHYSICAL_HASH: i32 = 1;
-
-/// A session's name for an array, a host buffer, an executable or a status.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Handle(pub u64);
-
-impl fmt::Display for Handle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
 
 /// What a client asks for.
 #[derive(Debug)]
@@ -71,7 +59,7 @@ pub enum Request {
     Compile(ProgramSource),
     /// Describe an executable.
     Metadata(Handle),
-    /// Give an executable's cost analysis or its text, whichever the ticket is for.
+    /// Give an executable's cost analysis or its text, whichever the request asked for.
     Inspect(Handle),
     /// Forget an executable.
     Unload(Handle),
@@ -102,79 +90,18 @@ pub enum Request {
     },
 }
 
-/// One array to make from host buffers.
-#[derive(Debug)]
-pub struct Upload {
-    /// Its handle.
-    pub result: Handle,
-    /// Its type.
-    pub spec: ArraySpec,
-    /// Where its shards come from.
-    pub parts: Vec<HostPart>,
-}
-
-/// A host buffer that is the value of some shards.
-#[derive(Debug)]
-pub struct HostPart {
-    /// The name under which the client uploads it.
-    pub host_buffer: Handle,
-    /// The devices of those shards.
-    pub devices: Vec<DeviceId>,
-    /// Its byte strides.
-    pub strides: Option<Vec<usize>>,
-}
-
-/// The ways to make arrays from other arrays.
-#[derive(Debug)]
-pub enum Regroup {
-    /// One array from single shards.
-    Assemble(Shape, Sharding),
-    /// Each shard of one array on its own.
-    Disassemble,
-    /// The first shard of one replicated array.
-    FirstShard,
-    /// For each result, its type and the input that each of its shards comes from. A shard stays on
-    /// its device.
-    Remap(Vec<(ArraySpec, Vec<usize>)>),
-    /// The same shards on other devices or in another memory.
-    Copy(Option<DeviceList>, Option<MemoryKind>),
-    /// The same values under other shardings.
-    Reshard(Vec<ArraySpec>),
-    /// The same bytes under other types.
-    Bitcast(Vec<ArraySpec>),
-}
-
-/// One run of an executable.
-#[derive(Debug)]
-pub struct Execute {
-    /// What to run.
-    pub executable: Handle,
-    /// Its arguments.
-    pub args: Vec<Handle>,
-    /// The positions of arguments that must survive although the program would take them.
-    pub keep: Vec<i32>,
-    /// The client's names for the results. The first run of an executable brings none.
-    pub results: Vec<Handle>,
-    /// Whether the client will ask how the run ended.
-    pub wants_status: bool,
-    /// The handle under which it will ask, unless it leaves the choice to the server.
-    pub status: Option<Handle>,
-    /// The same for all runs from one thread of the client.
-    pub stream: u64,
-}
-
-/// Checks a request, and gives the ticket that its answer needs.
-pub fn parse(request: proto::IfrtRequest) -> (Ticket, Request) {
+/// Checks a request, and gives what its answer must say about it.
+pub fn parse(request: proto::IfrtRequest) -> (ReplyTo, Request) {
     let metadata = request.request_metadata.unwrap_or_default();
     let kind = request.request.as_ref().map_or(Kind::Refused, Kind::of);
-    let ticket = Ticket { op: metadata.op_id, context: metadata.user_context_id, kind };
+    let reply_to = ReplyTo { op: metadata.op_id, context: metadata.user_context_id, kind };
     let (mut results, mut host_buffers) = (Vec::new(), Vec::new());
     let request = match request.request {
         Some(wire) => check(wire, &mut results, &mut host_buffers),
         None => Err(unsupported("this kind of request: upgrade byway")),
     };
     let failed = |error| Request::Fail { results, host_buffers, error, intended: false };
-    (ticket, request.unwrap_or_else(failed))
+    (reply_to, request.unwrap_or_else(failed))
 }
 
 /// Fills `results` and `host_buffers` before anything can fail.

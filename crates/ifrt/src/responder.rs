@@ -4,7 +4,7 @@
 //! every response with a lower `seq_num` has been consumed. It never consumes errors or the answers
 //! to batched deletes and destructs, so one of those in the sequence would block it for good.
 
-use byway_link::Result;
+use byway_protocol::Result;
 
 use crate::proto::ifrt_request::Request as Wire;
 use crate::{Response, proto, response};
@@ -15,15 +15,14 @@ pub(crate) const DELETION_FUTURE: u64 = READY_FUTURE + 1;
 /// The future of every executable, which is ready when its compile request is answered.
 pub(crate) const READY_FUTURE: u64 = 1 << 48;
 
-/// The client's handles stay below 2^48. The server may give out this one and all above it.
-pub const FIRST_SERVER_HANDLE: u64 = READY_FUTURE + 2;
+const _: () = assert!(DELETION_FUTURE < byway_protocol::FIRST_SERVER_HANDLE);
 
 /// The client holds on to the answer to `init`, so it is numbered out of everyone's way.
 const INIT_NUMBER: i64 = i64::MAX / 2;
 
 /// What the answer to a request must say about that request.
 #[derive(Debug, Clone, Copy)]
-pub struct Ticket {
+pub struct ReplyTo {
     pub(crate) op: u64,
     pub(crate) context: u64,
     pub(crate) kind: Kind,
@@ -88,21 +87,25 @@ pub struct Responder {
 }
 
 impl Responder {
-    /// The answer to the request that `ticket` came with.
-    pub fn respond(&mut self, ticket: Ticket, result: Result<Response<'_>>) -> proto::IfrtResponse {
+    /// The answer to the request that `reply_to` came with.
+    pub fn respond(
+        &mut self,
+        reply_to: ReplyTo,
+        result: Result<Response<'_>>,
+    ) -> proto::IfrtResponse {
         let mut metadata =
-            proto::ifrt_response::Metadata { op_id: ticket.op, ..Default::default() };
-        if ticket.context != 0 {
-            self.finished_contexts.push(ticket.context);
+            proto::ifrt_response::Metadata { op_id: reply_to.op, ..Default::default() };
+        if reply_to.context != 0 {
+            self.finished_contexts.push(reply_to.context);
         }
-        let response = match response::encode(ticket.kind, result) {
+        let response = match response::encode(reply_to.kind, result) {
             Ok(response) => Some(response),
             Err(error) => {
                 metadata.status = Some(response::status(&error));
                 None
             }
         };
-        match ticket.kind {
+        match reply_to.kind {
             _ if response.is_none() => {}
             Kind::Init => metadata.seq_num = INIT_NUMBER,
             Kind::Delete | Kind::Destruct | Kind::CheckDeletion => {}
@@ -118,7 +121,7 @@ impl Responder {
 
 #[cfg(test)]
 mod tests {
-    use byway_link::Error;
+    use byway_protocol::Error;
 
     use super::*;
 
@@ -126,7 +129,7 @@ mod tests {
     fn only_responses_that_the_client_consumes_are_numbered_and_each_context_is_released_once() {
         let mut responder = Responder::default();
         let mut respond = |kind, context, result| {
-            let response = responder.respond(Ticket { op: 1, context, kind }, result);
+            let response = responder.respond(ReplyTo { op: 1, context, kind }, result);
             let metadata = response.response_metadata.unwrap();
             (metadata.seq_num, metadata.destroyed_user_context_ids)
         };

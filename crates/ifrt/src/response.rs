@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_array::{ArraySpec, DType, DeviceList};
-use byway_link::{Code, Compiled, Error, Inspection, Result};
+use byway_protocol::{Code, Compiled, Error, Handle, Inspection, Result};
 
 use crate::proto::attribute_map::value::Value;
 use crate::proto::ifrt_response::Response as Wire;
 use crate::proto::{self, metadata_response};
 use crate::responder::{DELETION_FUTURE, Kind, READY_FUTURE};
-use crate::{Cluster, Handle, array, init};
+use crate::{Cluster, array, init};
 
 /// What a request is answered with.
 #[derive(Debug)]

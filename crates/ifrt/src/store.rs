@@ -3,7 +3,7 @@
 //! A gRPC library would join each message in a buffer of its own first.
 
 use bytes::{Buf, Bytes};
-use byway_link::{Error, Result};
+use byway_protocol::{Error, Result};
 
 /// A byte that says whether a message is compressed, and four for its size.
 const PREFIX: usize = 5;

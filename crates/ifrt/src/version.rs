@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use byway_link::{Code, Error, Result};
+use byway_protocol::{Code, Error, Result};
 
 use crate::proto;
 

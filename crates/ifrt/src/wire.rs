@@ -1,6 +1,6 @@
 //! Protobuf below the level of schemas, for messages that must pass through with unknown fields.
 
-use byway_link::{Error, Result};
+use byway_protocol::{Error, Result};
 use prost::Message;
 use prost::encoding::{self, DecodeContext, WireType};
 

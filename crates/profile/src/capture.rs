@@ -7,9 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use byway_link::{Code, Error, Result, decode, encode};
-use byway_worker::{Context, Feature, Outcome};
-use futures_util::future::BoxFuture;
+use byway_protocol::{Code, Error, Result, decode, encode};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, oneshot};
 
@@ -68,41 +66,33 @@ enum Stage {
     Stopped(Bytes),
 }
 
-impl Feature for Capture {
-    /// pathwaysutils expects a result from a run, and never reads it. The body is its one shard.
-    fn run(self: Arc<Self>, _task: Context, body: Bytes) -> BoxFuture<'static, Result<Outcome>> {
-        Box::pin(async { Ok(Outcome { outputs: vec![vec![body]], ..Outcome::default() }) })
-    }
-
-    fn query(self: Arc<Self>, body: Bytes) -> BoxFuture<'static, Result<Bytes>> {
-        Box::pin(async move {
-            match decode(&body)? {
-                Request::Clock => Ok(encode(&byway_spans::now_ns())),
-                Request::Start(id, process, options) => {
-                    let options = Options::from_json(options.as_bytes())?;
-                    self.begin(id, process, options).await.map(|()| Bytes::new())
-                }
-                Request::Stop(id) => self.stop(id).await.map(|stopped| encode(&stopped)),
-                Request::Read(id, offset) => match &*self.trace.lock().await {
-                    Some((own, Stage::Stopped(file))) if *own == id && offset < file.len() => {
-                        Ok(file.slice(offset..file.len().min(offset + PIECE_BYTES)))
-                    }
-                    _ => Err(unknown()),
-                },
-                Request::Discard(id) => {
-                    let mut trace = self.trace.lock().await;
-                    discard(trace.take_if(|trace| trace.0 == id)).await;
-                    Ok(Bytes::new())
-                }
-            }
-        })
-    }
-}
-
 impl Capture {
     /// A feature that is not tracing.
     pub fn new(tracer: impl Tracer) -> Self {
         Self { tracer: Arc::new(tracer), trace: Mutex::default() }
+    }
+
+    /// Carries out an encoded [`Request`].
+    pub async fn answer(&self, body: Bytes) -> Result<Bytes> {
+        match decode(&body)? {
+            Request::Clock => Ok(encode(&byway_spans::now_ns())),
+            Request::Start(id, process, options) => {
+                let options = Options::from_json(options.as_bytes())?;
+                self.begin(id, process, options).await.map(|()| Bytes::new())
+            }
+            Request::Stop(id) => self.stop(id).await.map(|stopped| encode(&stopped)),
+            Request::Read(id, offset) => match &*self.trace.lock().await {
+                Some((own, Stage::Stopped(file))) if *own == id && offset < file.len() => {
+                    Ok(file.slice(offset..file.len().min(offset + PIECE_BYTES)))
+                }
+                _ => Err(unknown()),
+            },
+            Request::Discard(id) => {
+                let mut trace = self.trace.lock().await;
+                discard(trace.take_if(|trace| trace.0 == id)).await;
+                Ok(Bytes::new())
+            }
+        }
     }
 
     async fn begin(&self, id: u64, process: Process, options: Options) -> Result<()> {

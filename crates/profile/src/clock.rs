@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use byway_link::Result;
+use byway_protocol::Result;
 use byway_spans::now_ns;
 use serde::{Deserialize, Serialize};
 

@@ -5,8 +5,8 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use byway_link::{Code, Error, Result};
-use byway_worker::blocking;
+use byway_protocol::{Code, Error, Result};
+use byway_transport::blocking;
 
 /// A run folder that could be written to when it was opened.
 pub struct Folder {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use byway_link::{Error, Result};
+use byway_protocol::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 /// A trace that names no duration is cut after this long.

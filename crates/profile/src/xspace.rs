@@ -4,7 +4,7 @@
 //! file is moved to the trace's origin before it is written.
 
 use bytes::Bytes;
-use byway_link::{Error, Result};
+use byway_protocol::{Error, Result};
 use byway_spans::Span;
 use prost::Message;
 use serde::{Deserialize, Serialize};

@@ -37,16 +37,16 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
 pub struct Saver;
 
 impl Saver {
-    pub fn new() -> byway_link::Result<Self> {
+    pub fn new() -> byway_protocol::Result<Self> {
         with_python(register_handlers).map(|()| Self)
     }
 }
 
 impl Feature for Saver {
-    fn query(self: Arc<Self>, body: Bytes) -> BoxFuture<'static, byway_link::Result<Bytes>> {
-        let failure = |error: Error| byway_link::Error::invalid(error.to_string());
+    fn query(self: Arc<Self>, body: Bytes) -> BoxFuture<'static, byway_protocol::Result<Bytes>> {
+        let failure = |error: Error| byway_protocol::Error::invalid(error.to_string());
         // Opening and closing happen here and now, so that they keep their order.
-        let outcome = match byway_link::decode(&body) {
+        let outcome = match byway_protocol::decode(&body) {
             Ok(Request::Open(sink, num_bins)) => sinks::open(sink, num_bins).map_err(failure),
             Ok(Request::Close(sink)) => {
                 sinks::close(sink);
@@ -61,8 +61,8 @@ impl Feature for Saver {
         Box::pin(async { outcome.map(|()| Bytes::new()) })
     }
 
-    fn counters(&self) -> Vec<(String, f64)> {
-        vec![("calibrations".into(), sinks::open_count() as f64)]
+    fn count(&self, counters: &mut byway_protocol::Counters) {
+        counters.calibrations = sinks::open_count() as u64;
     }
 }
 
@@ -149,13 +149,13 @@ impl Statistics {
     fn summary<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyDict>> {
         let (summary, parts) = (self.0.summary(name).map_err(raise)?, PyDict::new(py));
         let channels = summary.channels.iter().map(|c| c.map_or([f32::NAN; 2], |e| [e.min, e.max]));
-        let tally =
-            summary.tally.map(|t| (t.finite, t.nan, t.negative_infinity, t.positive_infinity));
+        let totals =
+            summary.totals.map(|t| (t.finite, t.nan, t.negative_infinity, t.positive_infinity));
         let histogram = summary.histogram.as_ref().map(|h| (h.lower, h.width, &h.counts));
         parts.set_item("extremes", summary.extremes.map(|both| (both.min, both.max)))?;
         parts.set_item("batches", summary.average.map(|sums| sums.batches))?;
         parts.set_item("channels", channels.collect::<Vec<_>>())?;
-        parts.set_item("tally", tally)?;
+        parts.set_item("totals", totals)?;
         parts.set_item("histogram", histogram)?;
         Ok(parts)
     }

@@ -1,14 +1,15 @@
 //! The part of a checkpoint that the client writes itself.
+#![allow(unsafe_code)]
 
 use byway_array::{DType, Shape};
 use byway_checkpoint::{Format, HostArray, S3Access, Zarr};
-use byway_link::Error;
+use byway_protocol::Error;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 
 use crate::memory;
 
-/// A name, the name of a dtype, a shape, a size for its chunks, and a `byway._worker.shards.Loan`.
+/// A name, the name of a dtype, a shape, a size for its chunks, and a `byway._worker.shards.Lease`.
 type Described<'py> = (String, String, Vec<usize>, Option<usize>, Bound<'py, PyAny>);
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -38,11 +39,13 @@ fn save_host_arrays(
     attempt: u64,
 ) -> PyResult<()> {
     let failure = |error: Error| PyOSError::new_err(format!("saving to {location}: {error}"));
-    let parse = |(name, dtype, shape, chunk_bytes, loan): Described<'_>| {
+    let parse = |(name, dtype, shape, chunk_bytes, lease): Described<'_>| {
         let unknown = || failure(Error::invalid(format!("{name:?} has the unknown dtype {dtype}")));
         let dtype = DType::from_name(&dtype).ok_or_else(unknown)?;
         let shape = Shape::new(shape).map_err(|error| failure(error.into()))?;
-        Ok(HostArray { name, dtype, shape, chunk_bytes, bytes: memory::borrow(&loan)? })
+        // SAFETY: the package gives a lease on a copy that it made for this save.
+        let bytes = unsafe { memory::borrow(&lease)? };
+        Ok(HostArray { name, dtype, shape, chunk_bytes, bytes })
     };
     let arrays = arrays.into_iter().map(parse).collect::<PyResult<Vec<_>>>()?;
     let (ocdbt, zarr3, zstd) = layout;

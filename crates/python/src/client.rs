@@ -8,11 +8,11 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use pyo3::prelude::*;
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("CALLBACK_STREAM", byway_link::CALLBACK_STREAM)?;
-    module.add("FIRST_PREFETCH_STREAM", byway_link::FIRST_PREFETCH_STREAM)?;
+    module.add("CALLBACK_STREAM", byway_protocol::CALLBACK_STREAM)?;
+    module.add("FIRST_PREFETCH_STREAM", byway_protocol::FIRST_PREFETCH_STREAM)?;
     module.add_function(wrap_pyfunction!(sever_connections, module)?)?;
     module.add_function(wrap_pyfunction!(crate::buffers::forward_buffers, module)?)?;
-    module.add_function(wrap_pyfunction!(crate::errands::concerns_xla, module)?)
+    module.add_function(wrap_pyfunction!(crate::host::concerns_xla, module)?)
 }
 
 /// Puts `/dev/null` in the place of each of this process's connections to these ports on loopback.

@@ -1,4 +1,5 @@
 //! The worker's half of colocated Python. The calls themselves are in `byway/_worker/colocated.py`.
+#![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
@@ -6,10 +7,13 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use byway_array::{DType, ShardSpec};
 use byway_ifrt::{decode_strings, encode_strings};
-use byway_link::{
-    Code, ColocatedCall, ColocatedQuery, Error, Import, Question, Result, SessionId, decode,
+use byway_protocol::{
+    Code, ColocatedCall, ColocatedRequest, ControllerRequest, Error, Import, Result, SessionId,
+    decode,
 };
-use byway_worker::{Context, Feature, Input, Outcome, Output, Setup, Store, Uplink, blocking};
+use byway_worker::{
+    Context, Feature, Input, Outcome, Output, Rendezvous, Setup, Uplink, blocking, gloo,
+};
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
@@ -18,7 +22,6 @@ use pyo3::types::PyBytes;
 use tokio::sync::watch;
 
 use crate::errors::{to_python, with_python};
-use crate::gloo;
 use crate::memory::{self, SharedBytes};
 use crate::platform::Place;
 
@@ -27,7 +30,7 @@ const MODULE: &str = "byway._worker.colocated";
 #[derive(Default)]
 pub struct Colocated {
     /// The functions' JAX has a client of its own, which lasts through all epochs.
-    setup: OnceLock<(Setup, Store)>,
+    setup: OnceLock<(Setup, Rendezvous)>,
     host: OnceLock<Result<Py<PyAny>>>,
     /// How often each session has been interrupted.
     interrupts: Mutex<BTreeMap<SessionId, watch::Sender<u64>>>,
@@ -40,12 +43,13 @@ struct Printer(Uplink);
 #[pymethods]
 impl Printer {
     fn __call__(&self, py: Python<'_>, session: u64, lines: Vec<String>) {
-        let _ = py.detach(|| self.0.ask_blocking(Question::Print(SessionId(session), lines)));
+        let _ =
+            py.detach(|| self.0.ask_blocking(ControllerRequest::Print(SessionId(session), lines)));
     }
 }
 
 impl Feature for Colocated {
-    fn start(&self, setup: &Setup, store: &dyn Fn() -> Result<Store>) -> Result<()> {
+    fn start(&self, setup: &Setup, store: &dyn Fn() -> Result<Rendezvous>) -> Result<()> {
         let store = store()?;
         let _ = self.setup.set((Setup { store: store.target.clone(), ..setup.clone() }, store));
         Ok(())
@@ -53,7 +57,7 @@ impl Feature for Colocated {
 
     fn prepare(self: Arc<Self>) -> BoxFuture<'static, Result<()>> {
         Box::pin(blocking(move || {
-            let wanted = self.setup().uplink.ask_blocking(Question::Imports)?;
+            let wanted = self.setup().uplink.ask_blocking(ControllerRequest::Imports)?;
             for import in decode::<Vec<Import>>(&wanted)? {
                 match (self.import(&import), import) {
                     // One session's module must not cost all sessions the worker.
@@ -92,12 +96,14 @@ impl Feature for Colocated {
     fn query(self: Arc<Self>, body: Bytes) -> BoxFuture<'static, Result<Bytes>> {
         Box::pin(blocking(move || {
             match decode(&body)? {
-                ColocatedQuery::Drop(session, function) => self.tell("drop", session, function)?,
-                ColocatedQuery::Interrupt(session, count) => {
+                ColocatedRequest::Drop(session, function) => {
+                    self.tell("drop", session, function)?
+                }
+                ColocatedRequest::Interrupt(session, count) => {
                     self.interrupts.lock().entry(session).or_default().send_replace(count);
                     self.tell("interrupt", session, count)?;
                 }
-                ColocatedQuery::Import(import) => self.import(&import)?,
+                ColocatedRequest::Import(import) => self.import(&import)?,
             }
             Ok(Bytes::new())
         }))
@@ -196,7 +202,8 @@ fn to_object(py: Python<'_>, dtype: DType, bytes: Bytes) -> PyResult<Py<PyAny>> 
 
 fn from_object(dtype: DType, shard: &Bound<'_, PyAny>) -> PyResult<Bytes> {
     if dtype != DType::String {
-        return memory::borrow(shard);
+        // SAFETY: the worker's Python gives a lease on a result that nothing else may change.
+        return unsafe { memory::borrow(shard) };
     }
     Ok(encode_strings(shard.extract::<Vec<Vec<u8>>>()?.into_iter().map(Bytes::from).collect()))
 }

@@ -1,14 +1,18 @@
-//! The client package's own connection to the controller.
+//! The client package's own connection to the controller, with a method for each admin request.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use bytes::Bytes;
-use byway_link::{Address, Client, Credentials};
+use byway_protocol::{
+    AdminRequest, CallbackMessage, CallbackQueueId, LogLine, SessionRequest, Status, TraceClock,
+};
+use byway_transport::{Address, AdminClient, Credentials};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use serde::de::DeserializeOwned;
 use tokio::runtime::Runtime;
 
 use crate::errors::{ClusterError, to_python};
@@ -16,9 +20,11 @@ use crate::errors::{ClusterError, to_python};
 /// How often a wait lets Python handle a signal such as Ctrl-C.
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 
-/// Makes one call at a time. A call that is interrupted closes it.
+/// Makes one request at a time. A request that is interrupted closes it.
 #[pyclass(frozen, module = "byway._native")]
-pub struct Connection(Mutex<Option<(Client, Runtime)>>);
+pub struct Connection(Mutex<Option<(AdminClient, Runtime)>>);
+
+type Files<'py> = Vec<(String, Bound<'py, PyBytes>)>;
 
 /// The host and port in an address as people type it.
 #[pyfunction]
@@ -27,33 +33,122 @@ pub fn parse_address(text: &str) -> PyResult<(String, u16)> {
     Ok((host, port))
 }
 
+impl Connection {
+    pub fn call<T: DeserializeOwned + Send>(
+        &self,
+        py: Python<'_>,
+        request: AdminRequest,
+    ) -> PyResult<T> {
+        py.detach(|| {
+            let mut open = self.0.lock();
+            let (mut client, runtime) =
+                open.take().ok_or_else(|| ClusterError::new_err("the connection is closed"))?;
+            let reply = wait(&runtime, async { Ok(client.call(&request).await) })?;
+            *open = Some((client, runtime));
+            reply.map_err(to_python)
+        })
+    }
+
+    pub fn call_for_bytes<'py>(
+        &self,
+        py: Python<'py>,
+        request: AdminRequest,
+    ) -> PyResult<Bound<'py, PyBytes>> {
+        Ok(PyBytes::new(py, &self.call::<Bytes>(py, request)?))
+    }
+}
+
 #[pymethods]
 impl Connection {
     #[new]
     #[pyo3(signature = (text, credentials = None))]
-    fn new(py: Python<'_>, text: &str, credentials: Option<PathBuf>) -> PyResult<Self> {
+    pub fn new(py: Python<'_>, text: &str, credentials: Option<PathBuf>) -> PyResult<Self> {
         let address = address(text)?;
         let credentials = credentials.map(|path| Credentials::load(&path)).transpose();
         let credentials = credentials.map_err(to_python)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let client =
-            py.detach(|| wait(&runtime, Client::connect(&address, credentials.as_ref())))?;
+            py.detach(|| wait(&runtime, AdminClient::connect(&address, credentials.as_ref())))?;
         Ok(Self(Mutex::new(Some((client, runtime)))))
     }
 
-    #[pyo3(signature = (name, body = b"".as_slice()))]
-    fn call<'py>(&self, py: Python<'py>, name: &str, body: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
-        let reply = py.detach(|| {
-            let mut open = self.0.lock();
-            let (mut client, runtime) =
-                open.take().ok_or_else(|| ClusterError::new_err("the connection is closed"))?;
-            let reply = wait(&runtime, async {
-                Ok(client.call(name, Bytes::copy_from_slice(body)).await)
-            })?;
-            *open = Some((client, runtime));
-            reply.map_err(to_python)
-        })?;
-        Ok(PyBytes::new(py, &reply))
+    /// As JSON.
+    fn status(&self, py: Python<'_>) -> PyResult<String> {
+        let status: Status = self.call(py, AdminRequest::Status)?;
+        Ok(serde_json::to_string(&status).expect("it is plain data"))
+    }
+
+    fn platform(&self, py: Python<'_>) -> PyResult<String> {
+        self.call(py, AdminRequest::Platform)
+    }
+
+    fn describe_safetensors<'py>(
+        &self,
+        py: Python<'py>,
+        location: String,
+    ) -> PyResult<Bound<'py, PyBytes>> {
+        self.call_for_bytes(py, AdminRequest::DescribeSafetensors(location))
+    }
+
+    fn open_calibration(&self, py: Python<'_>, sink: u64, num_bins: usize) -> PyResult<()> {
+        self.call(py, AdminRequest::OpenCalibration { sink, num_bins })
+    }
+
+    fn read_calibration<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        self.call_for_bytes(py, AdminRequest::ReadCalibration)
+    }
+
+    fn open_callback_queue(&self, py: Python<'_>) -> PyResult<u64> {
+        Ok(self.call::<CallbackQueueId>(py, AdminRequest::OpenCallbackQueue)?.0)
+    }
+
+    /// A call's number and body, or the number of a group that is gone and no body.
+    fn take_callback<'py>(
+        &self,
+        py: Python<'py>,
+        queue: u64,
+    ) -> PyResult<(u64, Option<Bound<'py, PyBytes>>)> {
+        Ok(match self.call(py, AdminRequest::TakeCallback(CallbackQueueId(queue)))? {
+            CallbackMessage::Call(number, body) => (number, Some(PyBytes::new(py, &body))),
+            CallbackMessage::Unloaded(group) => (group, None),
+        })
+    }
+
+    fn answer_callback(
+        &self,
+        py: Python<'_>,
+        queue: u64,
+        number: u64,
+        answer: &[u8],
+    ) -> PyResult<()> {
+        let answer = Bytes::copy_from_slice(answer);
+        self.call(py, AdminRequest::AnswerCallback(CallbackQueueId(queue), number, answer))
+    }
+
+    fn follow_output(&self, py: Python<'_>, secret: u64) -> PyResult<()> {
+        self.call(py, AdminRequest::Session(secret, SessionRequest::FollowOutput))
+    }
+
+    /// As users see them. The text is empty at the end.
+    fn next_lines(&self, py: Python<'_>) -> PyResult<String> {
+        let lines: Vec<LogLine> = self.call(py, AdminRequest::NextLines)?;
+        Ok(lines.iter().map(|line| format!("{line}\n")).collect())
+    }
+
+    fn start_profile(&self, py: Python<'_>, options: String) -> PyResult<()> {
+        self.call(py, AdminRequest::StartProfile(options))
+    }
+
+    fn stop_profile<'py>(&self, py: Python<'py>) -> PyResult<(Files<'py>, Vec<String>)> {
+        let byway_profile::Profile { files, warnings } =
+            self.call(py, AdminRequest::StopProfile)?;
+        let files = files.into_iter().map(|(name, file)| (name, PyBytes::new(py, &file)));
+        Ok((files.collect(), warnings))
+    }
+
+    fn profile_clock(&self, py: Python<'_>) -> PyResult<(i64, i64, Option<String>)> {
+        let TraceClock { now_ns, origin_ns, run } = self.call(py, AdminRequest::ProfileClock)?;
+        Ok((now_ns, origin_ns, run))
     }
 
     /// Whether it is open and uses TLS, in which case JAX needs a tunnel to this controller.
@@ -67,12 +162,15 @@ impl Connection {
 }
 
 fn address(text: &str) -> PyResult<Address> {
-    text.parse().map_err(|error: byway_link::Error| PyValueError::new_err(error.to_string()))
+    text.parse().map_err(|error: byway_protocol::Error| PyValueError::new_err(error.to_string()))
 }
 
 /// Only the main thread handles signals. The others must not take the GIL while they wait, since
 /// the interpreter may be shutting down.
-fn wait<T>(runtime: &Runtime, future: impl Future<Output = byway_link::Result<T>>) -> PyResult<T> {
+fn wait<T>(
+    runtime: &Runtime,
+    future: impl Future<Output = byway_protocol::Result<T>>,
+) -> PyResult<T> {
     let is_main = nix::unistd::gettid() == nix::unistd::getpid();
     if !is_main {
         return runtime.block_on(future).map_err(to_python);

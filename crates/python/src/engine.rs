@@ -1,21 +1,22 @@
 //! One `byway._worker.engine.Engine` as the worker's engine. Its handles are Python objects.
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_array::{DeviceId, ShardSpec};
-use byway_link::{
-    Attribute, Compiled, DeviceInfo, Inspection, Port, Program, Result, Signature, Source,
+use byway_protocol::{
+    Attribute, Compiled, DeviceInfo, Inspection, Program, Result, ShardLayout, Signature, XlaSource,
 };
-use byway_worker::{Engine, Handle, Started};
+use byway_worker::{Engine, EngineObject, Started, gloo};
 use pyo3::call::PyCallArgs;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 
 use crate::errors::with_python;
+use crate::hlo;
 use crate::memory::{self, SharedBytes};
-use crate::{gloo, hlo};
 
 /// A shard up to this size is copied sooner than it is borrowed.
 const COPIED_BYTES: usize = 16 << 10;
@@ -42,15 +43,15 @@ struct Description {
     fingerprint: Vec<u8>,
 }
 
-fn handle(object: Bound<'_, PyAny>) -> Handle {
+fn handle(object: Bound<'_, PyAny>) -> EngineObject {
     Arc::new(object.unbind())
 }
 
-fn object(handle: &Handle) -> &Py<PyAny> {
+fn object(handle: &EngineObject) -> &Py<PyAny> {
     handle.downcast_ref().expect("every handle is a Python object")
 }
 
-fn is_dense(port: &Port) -> bool {
+fn is_dense(port: &ShardLayout) -> bool {
     port.layout.is_none() && !port.spec.dtype.is_packed()
 }
 
@@ -58,10 +59,10 @@ fn ids(devices: &[DeviceId]) -> Vec<u32> {
     devices.iter().map(|device| device.0).collect()
 }
 
-/// `byway._worker.engine.Source`.
+/// `byway._worker.engine.XlaSource`.
 fn source<'py>(
     py: Python<'py>,
-    source: &Source,
+    source: &XlaSource,
 ) -> (Bound<'py, PyBytes>, Bound<'py, PyBytes>, Vec<u32>, u32) {
     (
         PyBytes::new(py, &source.module),
@@ -86,14 +87,19 @@ impl JaxEngine {
         self.object.as_ref().expect("it is not being dropped").bind(py).call_method1(method, args)
     }
 
-    fn adopt(&self, port: &Port, shards: &[(DeviceId, Bytes)], copy: bool) -> Result<Handle> {
+    fn adopt(
+        &self,
+        port: &ShardLayout,
+        shards: &[(DeviceId, Bytes)],
+        copy: bool,
+    ) -> Result<EngineObject> {
         let shards: Vec<_> =
             shards.iter().map(|(device, bytes)| (device.0, SharedBytes(bytes.clone()))).collect();
         let args = (memory::spec(&port.spec), &port.layout, shards, copy);
         with_python(|py| self.call(py, "adopt", args).map(handle))
     }
 
-    fn bind(&self, executable: &Py<PyAny>, signature: &Signature) -> Result<Handle> {
+    fn bind(&self, executable: &Py<PyAny>, signature: &Signature) -> Result<EngineObject> {
         let results: Vec<_> =
             signature.results.iter().map(|port| memory::spec(&port.spec)).collect();
         with_python(|py| self.call(py, "bind", (executable, results)).map(handle))
@@ -120,7 +126,7 @@ impl Engine for JaxEngine {
         self.own_memory
     }
 
-    fn compile(&self, program: &Source) -> Result<(Compiled, Handle)> {
+    fn compile(&self, program: &XlaSource) -> Result<(Compiled, EngineObject)> {
         let (executable, about): (Py<PyAny>, Description) =
             with_python(|py| self.call(py, "compile", (source(py, program),))?.extract())?;
         let mut compiled =
@@ -140,8 +146,8 @@ impl Engine for JaxEngine {
         Ok((compiled, loaded))
     }
 
-    fn load(&self, program: &Program) -> Result<Handle> {
-        let callbacks = program.callbacks.as_ref().map(|c| (c.mailbox, c.group, c.count));
+    fn load(&self, program: &Program) -> Result<EngineObject> {
+        let callbacks = program.callbacks.as_ref().map(|c| (c.queue.0, c.group, c.count));
         let executable = with_python(|py| {
             let binary = program.binary.as_ref().map(|binary| PyBytes::new(py, binary));
             Ok(self.call(py, "load", (source(py, &program.source), binary, callbacks))?.unbind())
@@ -149,22 +155,22 @@ impl Engine for JaxEngine {
         self.bind(&executable, &program.signature)
     }
 
-    fn inspect(&self, program: &Handle) -> Result<Inspection> {
+    fn inspect(&self, program: &EngineObject) -> Result<Inspection> {
         let (text, costs) =
             with_python(|py| self.call(py, "inspect", (object(program),))?.extract())?;
         Ok(Inspection { text, costs })
     }
 
-    fn import(&self, port: &Port, shards: &[(DeviceId, Bytes)]) -> Result<Handle> {
+    fn import(&self, port: &ShardLayout, shards: &[(DeviceId, Bytes)]) -> Result<EngineObject> {
         self.adopt(port, shards, false)
     }
 
     fn import_writable(
         &self,
-        port: &Port,
+        port: &ShardLayout,
         shards: &[(DeviceId, Bytes)],
         is_unread: Option<&dyn Fn() -> bool>,
-    ) -> Result<Handle> {
+    ) -> Result<EngineObject> {
         let is_large = is_dense(port) && port.spec.bytes() >= MOVED_BYTES;
         let Some(is_unread) = is_unread.filter(|_| is_large && self.own_memory.is_none()) else {
             return self.adopt(port, shards, true);
@@ -174,15 +180,17 @@ impl Engine for JaxEngine {
             self.call(py, "allocate", (memory::spec(&port.spec), devices))?.extract()
         })?;
         let copies = Vec::from_iter(shards.iter().map(|shard| &shard.1).zip(addresses));
-        memory::pour(&copies, is_unread());
+        // SAFETY: `allocate` gave new memory of each shard's size, and `is_unread` says whether
+        // anyone can still read the shards.
+        unsafe { memory::pour(&copies, is_unread()) };
         Ok(Arc::new(array))
     }
 
-    fn wait_for_import(&self, array: &Handle) -> Result<()> {
+    fn wait_for_import(&self, array: &EngineObject) -> Result<()> {
         with_python(|py| object(array).call_method0(py, "block_until_ready").map(drop))
     }
 
-    fn export(&self, port: &Port, array: &Handle, shard: usize) -> Result<Bytes> {
+    fn export(&self, port: &ShardLayout, array: &EngineObject, shard: usize) -> Result<Bytes> {
         if port.spec.bytes() == 0 {
             return Ok(Bytes::new());
         }
@@ -192,28 +200,37 @@ impl Engine for JaxEngine {
                 return Ok(Bytes::copy_from_slice(&view));
             }
             let args = (object(array), shard, memory::spec(&port.spec), is_dense(port));
-            memory::borrow(&self.call(py, "lend", args)?)
+            // SAFETY: the lease holds the array, which is copied and not donated while it is read.
+            unsafe { memory::borrow(&self.call(py, "lend", args)?) }
         })
     }
 
-    fn view(&self, port: &Port, array: &Handle) -> Option<Bytes> {
+    fn view(&self, port: &ShardLayout, array: &EngineObject) -> Option<Bytes> {
         if !is_dense(port) || self.own_memory.is_some() || port.spec.bytes() == 0 {
             return None;
         }
         // An array of several shards offers no buffer, nor does one of bfloat16.
-        Python::attach(|py| memory::view(object(array).bind(py), array.clone(), port.spec.bytes()))
+        Python::attach(|py| {
+            // SAFETY: the clone keeps the array alive, and an array with a reader is not donated.
+            unsafe { memory::view(object(array).bind(py), array.clone(), port.spec.bytes()) }
+        })
     }
 
-    fn assemble(&self, spec: &ShardSpec, shards: &[(Handle, usize)]) -> Result<Handle> {
+    fn assemble(&self, spec: &ShardSpec, shards: &[(EngineObject, usize)]) -> Result<EngineObject> {
         let shards: Vec<_> = shards.iter().map(|(array, shard)| (object(array), *shard)).collect();
         with_python(|py| self.call(py, "assemble", (memory::spec(spec), shards)).map(handle))
     }
 
-    fn duplicate(&self, array: &Handle) -> Result<Handle> {
+    fn duplicate(&self, array: &EngineObject) -> Result<EngineObject> {
         with_python(|py| self.call(py, "duplicate", (object(array),)).map(handle))
     }
 
-    fn launch(&self, program: &Handle, args: &[Handle], launch_id: i32) -> Result<Started> {
+    fn launch(
+        &self,
+        program: &EngineObject,
+        args: &[EngineObject],
+        launch_id: i32,
+    ) -> Result<Started> {
         with_python(|py| {
             let args = (PyList::new(py, args.iter().map(object))?, launch_id);
             let started = object(program).bind(py).call_method1(intern!(py, "launch"), args)?;
@@ -226,11 +243,11 @@ impl Engine for JaxEngine {
         })
     }
 
-    fn wait(&self, running: &Handle) -> Result<()> {
+    fn wait(&self, running: &EngineObject) -> Result<()> {
         with_python(|py| object(running).call_method0(py, intern!(py, "wait")).map(drop))
     }
 
-    fn check(&self, running: Option<&Handle>) -> Result<()> {
+    fn check(&self, running: Option<&EngineObject>) -> Result<()> {
         with_python(|py| self.call(py, "check", (running.map(object),)).map(drop))
     }
 

@@ -1,6 +1,6 @@
 //! Errors on their way between Python and the cluster.
 
-use byway_link::{Code, Error, Result};
+use byway_protocol::{Code, Error, Result};
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;
 

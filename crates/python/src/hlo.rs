@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use byway_array::{DType, MemoryKind, Shape, ShardSpec};
-use byway_link::{Code, Compiled, Error, Port, Result, Signature};
+use byway_protocol::{Code, Compiled, Error, Result, ShardLayout, Signature};
 use prost::Message;
 
 const TUPLE: i32 = 13;
@@ -119,7 +119,7 @@ pub fn describe(module: &[u8], devices: usize, memories: &[String]) -> Result<Co
     Ok(Compiled { signature, parameter_layouts, result_layouts, ..Compiled::default() })
 }
 
-fn port(shape: &XlaShape, memory: MemoryKind) -> Result<Port> {
+fn port(shape: &XlaShape, memory: MemoryKind) -> Result<ShardLayout> {
     let dtype = DType::from_xla_type(shape.element_type)
         .filter(|_| !shape.is_dynamic_dimension.contains(&true));
     let (dtype, dims) = match dtype {
@@ -132,7 +132,7 @@ fn port(shape: &XlaShape, memory: MemoryKind) -> Result<Port> {
     };
     let order = Layout::decode(&shape.layout[..]).map_err(malformed)?.minor_to_major;
     let layout = (!order.iter().rev().is_sorted()).then_some(order);
-    Ok(Port { spec: ShardSpec { dtype, shape: dims, memory }, layout })
+    Ok(ShardLayout { spec: ShardSpec { dtype, shape: dims, memory }, layout })
 }
 
 fn malformed(error: prost::DecodeError) -> Error {

@@ -10,13 +10,14 @@ mod client;
 mod colocated;
 mod connection;
 mod engine;
-mod errands;
 mod errors;
-mod gloo;
 mod hlo;
+mod host;
+mod launcher;
 mod memory;
 mod platform;
 mod profile;
+mod session;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -37,15 +38,15 @@ impl byway_cli::Host for Interpreter {
         platform: &str,
         devices: Option<u32>,
         share: byway_cli::Share,
-    ) -> byway_link::Result<(Arc<dyn Platform>, Features)> {
+    ) -> byway_protocol::Result<(Arc<dyn Platform>, Features)> {
         let platform = Arc::new(platform::Jaxlib::new(platform, devices, share)?);
         let mut features = Features::new();
-        features.insert(byway_link::COLOCATED, Arc::new(colocated::Colocated::default()));
-        features.insert(byway_link::ERRANDS, Arc::new(errands::Errands::default()));
+        features.insert(byway_protocol::COLOCATED, Arc::new(colocated::Colocated::default()));
+        features.insert(byway_protocol::HOST, Arc::new(host::Host::default()));
         features.insert(byway_calibration::sinks::FEATURE, Arc::new(calibration::Saver::new()?));
         features
             .insert(byway_profile::FEATURE, Arc::new(byway_profile::Capture::new(profile::Xla)));
-        features.insert(byway_link::HASH, Arc::new(byway_worker::Hasher));
+        features.insert(byway_protocol::HASH, Arc::new(byway_worker::Hasher));
         features.insert(Reduction::NAME, Arc::new(Reduction::new(platform.clone())));
         features.insert(byway_worker::CHECKPOINT, Arc::new(byway_worker::Checkpoints::default()));
         Ok((platform, features))
@@ -60,14 +61,16 @@ fn main(py: Python<'_>, args: Vec<OsString>, python: PathBuf) -> i32 {
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("VERSION", byway_link::VERSION)?;
+    module.add("VERSION", byway_protocol::VERSION)?;
     module.add("ClusterError", module.py().get_type::<errors::ClusterError>())?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_function(wrap_pyfunction!(connection::parse_address, module)?)?;
     calibration::add_to(module)?;
     checkpoint::add_to(module)?;
     client::add_to(module)?;
+    launcher::add_to(module)?;
     profile::register(module)?;
+    module.add_class::<session::Session>()?;
     module.add_class::<connection::Connection>()?;
     module.add_class::<memory::SharedBytes>()?;
     module.add_class::<platform::Place>()

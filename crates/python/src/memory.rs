@@ -45,16 +45,26 @@ impl<T> AsRef<[u8]> for Lent<T> {
     }
 }
 
-/// Takes a `byway._worker.shards.Loan`: an owner, and the address and size of memory that stays
-/// valid and unchanged for as long as the owner lives.
-pub fn borrow(loan: &Bound<'_, PyAny>) -> PyResult<Bytes> {
-    let (_owner, address, len): (Py<PyAny>, _, _) = loan.extract()?;
+/// Takes a `byway._worker.shards.Lease`: an owner, an address and a size.
+///
+/// # Safety
+///
+/// That memory must stay valid and unchanged for as long as the owner lives.
+pub unsafe fn borrow(lease: &Bound<'_, PyAny>) -> PyResult<Bytes> {
+    let (_owner, address, len): (Py<PyAny>, _, _) = lease.extract()?;
     Ok(if len == 0 { Bytes::new() } else { Bytes::from_owner(Lent { _owner, address, len }) })
 }
 
 /// The memory of a jaxlib array, if it offers this many bytes, densely, through the buffer protocol.
+///
+/// # Safety
+///
 /// `_owner` must keep the array alive, and nobody may donate it while the bytes are in use.
-pub fn view(array: &Bound<'_, PyAny>, _owner: impl Send + 'static, len: usize) -> Option<Bytes> {
+pub unsafe fn view(
+    array: &Bound<'_, PyAny>,
+    _owner: impl Send + 'static,
+    len: usize,
+) -> Option<Bytes> {
     let buffer = PyUntypedBuffer::get(array).ok()?;
     let fits = buffer.is_c_contiguous() && buffer.len_bytes() == len;
     let address = buffer.buf_ptr() as usize;
@@ -63,10 +73,14 @@ pub fn view(array: &Bound<'_, PyAny>, _owner: impl Send + 'static, len: usize) -
     fits.then(|| Bytes::from_owner(Lent { _owner, address, len }))
 }
 
-/// Copies each shard to the address beside it, which must be that of as many bytes that nothing
-/// else uses. With `release`, nobody may read the shards afterwards: their pages go back to the
+/// Copies each shard to the address beside it. With `release`, the shards' pages go back to the
 /// system as they are copied, so that the memory in use hardly grows. Replicas may share theirs.
-pub fn pour(copies: &[(&Bytes, usize)], release: bool) {
+///
+/// # Safety
+///
+/// Each address must be that of as many bytes as its shard has, which nothing else uses. With
+/// `release`, nobody may read the shards afterwards.
+pub unsafe fn pour(copies: &[(&Bytes, usize)], release: bool) {
     const STEP: usize = 2 << 20;
     let len = copies.first().map_or(0, |copy| copy.0.len());
     for (_, address) in copies {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use byway_link::{Question, Result, SessionId, Topology};
+use byway_protocol::{CallbackQueueId, ControllerRequest, Result, SessionId, Topology};
 use byway_worker::{Engine, Platform, Setup};
 use prost::Message;
 use pyo3::prelude::*;
@@ -59,7 +59,7 @@ struct Device {
 }
 
 /// Node 0 would wait to gather the topology itself, so nodes are numbered from 1.
-fn node(worker: byway_link::WorkerId) -> u32 {
+fn node(worker: byway_protocol::WorkerId) -> u32 {
     worker.0 + 1
 }
 
@@ -109,11 +109,11 @@ impl Platform for Jaxlib {
         let start = |py: Python<'_>| {
             Ok(py.import(self.module)?.call_method1("Engine", (Place(setup.clone()),))?.unbind())
         };
-        let (object, sockets) = crate::gloo::Sockets::made_by(|| with_python(start));
+        let (object, sockets) = byway_worker::gloo::Sockets::made_by(|| with_python(start));
         // A plugin's listeners are not Gloo's.
         let (object, sockets) = (object?, sockets.filter(|_| !self.keeps_engine()));
         if let Some(sockets) = sockets.as_ref().filter(|_| !setup.ip.is_loopback()) {
-            sockets.keep_alive(setup.uplink.patience());
+            sockets.keep_alive(setup.uplink.silence_timeout());
         }
         Ok(Arc::new(JaxEngine::new(object, sockets)?))
     }
@@ -123,9 +123,9 @@ impl Platform for Jaxlib {
         Python::attach(|py| py.detach(body));
     }
 
-    fn tidy(&self) {
+    fn collect_garbage(&self) {
         // Attaching is what releases the objects that other threads have dropped.
-        let _ = with_python(|py| py.import(ENGINE)?.call_method0("tidy").map(drop));
+        let _ = with_python(|py| py.import(ENGINE)?.call_method0("collect_garbage").map(drop));
     }
 }
 
@@ -160,21 +160,24 @@ impl Place {
     fn call_back<'py>(
         &self,
         py: Python<'py>,
-        mailbox: u64,
+        queue: u64,
         body: &[u8],
     ) -> PyResult<Bound<'py, PyBytes>> {
-        let question = Question::Callback { mailbox, body: Bytes::copy_from_slice(body) };
+        let question = ControllerRequest::Callback {
+            queue: CallbackQueueId(queue),
+            body: Bytes::copy_from_slice(body),
+        };
         Ok(PyBytes::new(py, &self.ask(py, question)?))
     }
 
     /// Raises if an earlier worker in this slot had made the state that a session knows as `key`.
     fn claim(&self, py: Python<'_>, session: u64, key: u64) -> PyResult<()> {
-        self.ask(py, Question::Claim(SessionId(session), key)).map(drop)
+        self.ask(py, ControllerRequest::Claim(SessionId(session), key)).map(drop)
     }
 }
 
 impl Place {
-    fn ask(&self, py: Python<'_>, question: Question) -> PyResult<Bytes> {
+    fn ask(&self, py: Python<'_>, question: ControllerRequest) -> PyResult<Bytes> {
         py.detach(|| self.0.uplink.ask_blocking(question)).map_err(to_python)
     }
 }

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use bytes::Bytes;
-use byway_link::{Result, decode};
-use byway_profile::{Clock, Folder, Options, Profile, Tracer};
+use byway_profile::{Clock, Folder, Options, Tracer};
+use byway_protocol::Result;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
@@ -28,7 +28,6 @@ impl Tracer for Xla {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(align_profile, module)?)?;
-    module.add_function(wrap_pyfunction!(unpack_profile, module)?)?;
     module.add_function(wrap_pyfunction!(save_profile, module)?)
 }
 
@@ -44,14 +43,6 @@ fn align_profile<'py>(
     let clock = Clock { origin_ns, offset_ns, error_ns };
     let aligned = py.detach(|| byway_profile::align(Bytes::copy_from_slice(xspace), clock));
     Ok(PyBytes::new(py, &aligned.map_err(to_python)?))
-}
-
-/// The files and warnings in the reply to `profile.stop`.
-#[pyfunction]
-fn unpack_profile<'py>(py: Python<'py>, reply: &[u8]) -> PyResult<(Files<'py>, Vec<String>)> {
-    let Profile { files, warnings } = decode(reply).map_err(to_python)?;
-    let files = files.into_iter().map(|(name, file)| (name, PyBytes::new(py, &file)));
-    Ok((files.collect(), warnings))
 }
 
 /// Writes files to a run folder.

@@ -4,13 +4,14 @@ use std::convert::Infallible;
 use std::future::ready;
 
 use bytes::Bytes;
-use byway_link::{Error, Protocol, Stream};
+use byway_protocol::Error;
+use byway_transport::{Protocol, Stream};
 use http_body_util::Empty;
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 
-use crate::web;
+use crate::observe::web;
 
 /// Answers every request with this error.
 pub async fn refuse(protocol: Protocol, stream: Stream, why: Error) {

@@ -7,9 +7,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use byway_link::{
-    Address, Arrival, Code, Credentials, Error, GREETING, Gate, Protocol, Result, Role, Stranger,
-    Stream, dial,
+use byway_protocol::{Code, Error, Result};
+use byway_transport::{
+    Address, Credentials, HANDSHAKE_TIMEOUT, Incoming, Listener, Protocol, Role, Stream,
+    Unauthenticated, dial,
 };
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 use tokio::time::timeout;
@@ -32,10 +33,10 @@ pub async fn open_tunnel(
 ) -> Result<SocketAddr> {
     let far = Arc::new(Far { controller, credentials });
     far.dial(Role::Client).await?;
-    let gate =
-        Gate::open(&Address { host: "127.0.0.1".into(), port }, None, Duration::ZERO).await?;
-    let address = gate.address();
-    tokio::spawn(gate.serve(move |arrival| far.clone().forward(arrival)));
+    let listener =
+        Listener::open(&Address { host: "127.0.0.1".into(), port }, None, Duration::ZERO).await?;
+    let address = listener.address();
+    tokio::spawn(listener.serve(move |incoming| far.clone().forward(incoming)));
     Ok(address)
 }
 
@@ -44,24 +45,24 @@ impl Far {
         dial(&self.controller, role, self.credentials.as_ref()).await
     }
 
-    async fn forward(self: Arc<Self>, arrival: Arrival) {
-        match arrival {
-            Arrival::Stranger(Stranger { protocol, stream, why }) => {
+    async fn forward(self: Arc<Self>, incoming: Incoming) {
+        match incoming {
+            Incoming::Unauthenticated(Unauthenticated { protocol, stream, why }) => {
                 refuse(protocol, stream, why).await
             }
-            Arrival::Link(knock) if knock.role == Role::Worker => {
+            Incoming::Link(handshake) if handshake.role == Role::Worker => {
                 let why = format!("this is a tunnel: a worker must join {}", self.controller);
-                knock.refuse(&Error::invalid(why)).await
+                handshake.refuse(&Error::invalid(why)).await
             }
-            Arrival::Link(knock) => match self.dial(knock.role).await {
+            Incoming::Link(handshake) => match self.dial(handshake.role).await {
                 Ok(far) => {
-                    if let Ok(near) = knock.admit().await {
+                    if let Ok(near) = handshake.admit().await {
                         self.splice(near, far).await
                     }
                 }
-                Err(why) => knock.refuse(&why).await,
+                Err(why) => handshake.refuse(&why).await,
             },
-            Arrival::Owner(protocol, near) => {
+            Incoming::Owner(protocol, near) => {
                 let role = if protocol == Protocol::Grpc { Role::Grpc } else { Role::Http };
                 match self.dial(role).await {
                     Ok(far) => self.splice(near, far).await,
@@ -70,7 +71,7 @@ impl Far {
                             tracing::warn!("{why}");
                         }
                         let why = Error { code: Code::Unavailable, ..why };
-                        let _ = timeout(GREETING, refuse(protocol, near, why)).await;
+                        let _ = timeout(HANDSHAKE_TIMEOUT, refuse(protocol, near, why)).await;
                     }
                 }
             }

@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use byway_link::{Address, Code, Error, Inbox, Outbox, Registration, Result, Role, Welcome, dial};
+use byway_protocol::{Code, Error, Registration, Result, Welcome};
+use byway_transport::{Address, Inbox, Outbox, Role, dial};
 use tokio::net::UdpSocket;
 use tokio::time::{Instant, sleep};
 
@@ -23,7 +24,7 @@ pub async fn join(options: &Options, platform: &dyn Platform) -> Result<(Inbox, 
         let why = format!("cannot advertise {ip}: an address beyond loopback takes credentials");
         return Err(Error::new(Code::PermissionDenied, why));
     }
-    let (mut deadline, mut has_said) = (Instant::now() + options.patience, false);
+    let (mut deadline, mut has_said) = (Instant::now() + options.join_timeout, false);
     loop {
         let error = match register(options, platform, &advertised).await {
             Ok((mut inbox, outbox)) => match inbox.next::<Result<Welcome>>().await {
@@ -32,7 +33,7 @@ pub async fn join(options: &Options, platform: &dyn Platform) -> Result<(Inbox, 
                     Err(error) => error.context(format_args!("cannot join {}", options.controller)),
                 },
                 Err(error) => {
-                    (deadline, has_said) = (Instant::now() + options.patience, false);
+                    (deadline, has_said) = (Instant::now() + options.join_timeout, false);
                     error.context("lost the controller")
                 }
             },
@@ -44,7 +45,7 @@ pub async fn join(options: &Options, platform: &dyn Platform) -> Result<(Inbox, 
             return Err(error);
         }
         if !std::mem::replace(&mut has_said, true) {
-            tracing::warn!("{error}; trying again for {} s", options.patience.as_secs_f32());
+            tracing::warn!("{error}; trying again for {} s", options.join_timeout.as_secs_f32());
         }
         sleep(RETRY).await;
     }

@@ -4,53 +4,42 @@
 //! answers. Launches run in order on a second thread, which can be abandoned when a collective
 //! hangs. Tasks wait only for their inputs.
 
-mod checkpoint;
+mod buffers;
+mod dispatch;
 mod engine;
-mod epochs;
-mod feature;
-mod hash;
-mod host_copies;
-mod host_io;
+mod features;
 mod join;
 mod launch;
-mod meter;
-mod neighbour;
-mod node;
 mod peers;
-mod programs;
-mod reduction;
-mod slot;
-mod store;
-mod table;
+mod reporter;
 mod tasks;
-mod ticket;
-mod transfer;
 mod uplink;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use byway_link::{
-    Address, Command, Credentials, Error, Gate, Inbox, Report, Result, Seal, WorkerId,
-};
+use byway_protocol::{Command, Error, Report, Result, WorkerId};
+use byway_transport::{Address, Credentials, Inbox, Listener};
 use tokio::time::sleep;
 
-use crate::host_io::Chunk;
-use crate::node::Node;
+use crate::dispatch::Worker;
+use crate::tasks::host_io::Chunk;
 
-pub use checkpoint::{CHECKPOINT, Checkpoints};
-pub use engine::{Engine, Handle, Platform, Setup, Started};
-pub use feature::{Context, Feature, Features, Outcome, Output, Sinks, blocking};
-pub use hash::Hasher;
-pub use reduction::Reduction;
-pub use store::Store;
-pub use table::Input;
+pub use buffers::table::Input;
+pub use byway_transport::blocking;
+pub use engine::rendezvous::Rendezvous;
+pub use engine::{Engine, EngineObject, Platform, Setup, Started, gloo};
+pub use features::checkpoint::{CHECKPOINT, Checkpoints};
+pub use features::hash::Hasher;
+pub use features::reduction::Reduction;
+pub use features::{Context, Feature, Features, Outcome, Output, Sinks};
 pub use uplink::Uplink;
 
 /// How long the controller gets to hear why an engine did not start.
-const LAST_WORD: Duration = Duration::from_secs(5);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How to run a worker.
 #[derive(Debug, Clone)]
@@ -69,7 +58,11 @@ pub struct Options {
     /// The most bytes of arrays that it may hold.
     pub memory: u64,
     /// How long to keep trying while nothing listens at the controller's address.
-    pub patience: Duration,
+    pub join_timeout: Duration,
+    /// Called as soon as it has a slot.
+    pub on_join: fn(WorkerId),
+    /// Set by whoever learns that the worker is about to be ended, for the status to show.
+    pub is_preempted: Arc<AtomicBool>,
 }
 
 /// Why a worker has stopped serving.
@@ -85,33 +78,28 @@ pub enum End {
 pub async fn run(options: Options, platform: Arc<dyn Platform>, features: Features) -> End {
     let serve = async {
         let (inbox, outbox, welcome) = join::join(&options, &*platform).await?;
-        let (worker, credentials) = (welcome.worker, options.credentials);
+        let (worker, credentials) = (welcome.worker, options.credentials.clone());
+        (options.on_join)(worker);
         let own = SocketAddr::new(welcome.ip, 0).into();
-        let gate = Gate::open(&own, credentials.clone(), welcome.patience).await?;
-        outbox.send(&gate.address().port());
-        let uplink = Uplink::new(worker, welcome.patience, outbox.clone(), credentials.clone());
+        let listener = Listener::open(&own, credentials.clone(), welcome.silence_timeout).await?;
+        outbox.send(&Report::Listening(listener.address().port()));
+        let uplink =
+            Uplink::new(worker, welcome.silence_timeout, outbox.clone(), credentials.clone());
         let (node, failure) = (OnceLock::new(), OnceLock::new());
         // The engine asks the controller while it starts, so answers must be read from the first.
         let start = async {
-            let started = Node::start(
-                welcome,
-                options.memory,
-                credentials,
-                uplink.clone(),
-                platform,
-                features,
-            )
-            .await;
+            let started =
+                Worker::start(welcome, &options, uplink.clone(), platform, features).await;
             let ready = started.map(|(started, info)| {
                 let host = started.clone();
-                tokio::spawn(gate.serve(move |arrival| host.clone().greet(arrival)));
+                tokio::spawn(listener.serve(move |incoming| host.clone().greet(incoming)));
                 let _ = node.set(started);
                 info
             });
             outbox.send(&Report::Ready(ready.clone()));
             let Err(error) = ready else { return std::future::pending().await };
             let error = failure.get_or_init(|| error.context("the engine did not start")).clone();
-            sleep(LAST_WORD).await;
+            sleep(REPORT_TIMEOUT).await;
             error
         };
         let error = tokio::select! {
@@ -119,7 +107,7 @@ pub async fn run(options: Options, platform: Arc<dyn Platform>, features: Featur
             error = start => error,
         };
         // The controller may still be reading a download, whose memory is about to be freed.
-        Seal::break_lasting();
+        byway_transport::remote_read::revoke_process_token();
         match failure.into_inner() {
             Some(failure) => Err(failure),
             None => Ok(End::Orphaned(worker, error.context("lost the controller"))),
@@ -131,7 +119,7 @@ pub async fn run(options: Options, platform: Arc<dyn Platform>, features: Featur
 async fn read_commands(
     mut inbox: Inbox,
     uplink: &Uplink,
-    node: &OnceLock<Arc<Node>>,
+    node: &OnceLock<Arc<Worker>>,
 ) -> Result<Infallible> {
     loop {
         let (command, len) = inbox.message().await?;
@@ -139,8 +127,10 @@ async fn read_commands(
             (Command::Chunk { op, part, total }, Some(node)) => {
                 node.tasks.feed(op, Chunk { part, total, len }, &mut inbox).await?
             }
-            (Command::Answer(number, answer), _) => uplink.answered(number, answer),
-            (command, Some(node)) => uplink.team().take(command, |command| node.obey(command))?,
+            (Command::Response(number, answer), _) => uplink.answered(number, answer),
+            (command, Some(node)) => {
+                uplink.team().take(command, |command| node.handle_command(command))?
+            }
             (_, None) => drop(inbox.payload(len).await?),
         }
         // The launch thread is woken once for a whole batch.
@@ -148,7 +138,7 @@ async fn read_commands(
             node.launcher.flush();
         }
         // An upload must not keep this thread from its other work.
-        if len > byway_link::INLINE_BYTES {
+        if len > byway_protocol::INLINE_BYTES {
             tokio::task::yield_now().await;
         }
     }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use byway_link::{Code, Credentials, Error, Outbox, Question, Report, Result, Team, WorkerId};
+use byway_protocol::{Code, ControllerRequest, Error, Report, Result, WorkerId};
+use byway_transport::{Credentials, Outbox, Team};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
@@ -17,7 +18,7 @@ type Asker = oneshot::Sender<Result<Bytes>>;
 
 struct Inner {
     worker: WorkerId,
-    patience: Duration,
+    silence_timeout: Duration,
     outbox: Outbox,
     team: Team,
     /// The number of the last question, and those without an answer.
@@ -27,12 +28,12 @@ struct Inner {
 impl Uplink {
     pub(crate) fn new(
         worker: WorkerId,
-        patience: Duration,
+        silence_timeout: Duration,
         outbox: Outbox,
         credentials: Option<Credentials>,
     ) -> Self {
         let team = Team::new(outbox.clone(), credentials);
-        Self(Arc::new(Inner { worker, patience, outbox, team, open: Mutex::default() }))
+        Self(Arc::new(Inner { worker, silence_timeout, outbox, team, open: Mutex::default() }))
     }
 
     /// This worker's id.
@@ -41,17 +42,17 @@ impl Uplink {
     }
 
     /// How long a connection to another machine may be silent.
-    pub fn patience(&self) -> Duration {
-        self.0.patience
+    pub fn silence_timeout(&self) -> Duration {
+        self.0.silence_timeout
     }
 
     /// Asks the controller. It answers every question, or the worker ends with the link.
-    pub async fn ask(&self, question: Question) -> Result<Bytes> {
+    pub async fn ask(&self, question: ControllerRequest) -> Result<Bytes> {
         self.pose(question).await.unwrap_or_else(unanswered)
     }
 
     /// Like [`ask`](Self::ask), for threads outside the runtime.
-    pub fn ask_blocking(&self, question: Question) -> Result<Bytes> {
+    pub fn ask_blocking(&self, question: ControllerRequest) -> Result<Bytes> {
         self.pose(question).blocking_recv().unwrap_or_else(unanswered)
     }
 
@@ -74,12 +75,12 @@ impl Uplink {
         error.context(format_args!("{what} failed on worker {}", self.worker())).on(self.worker())
     }
 
-    fn pose(&self, question: Question) -> oneshot::Receiver<Result<Bytes>> {
+    fn pose(&self, question: ControllerRequest) -> oneshot::Receiver<Result<Bytes>> {
         let (sender, receiver) = oneshot::channel();
         let (last, open) = &mut *self.0.open.lock();
         *last += 1;
         open.insert(*last, sender);
-        self.0.outbox.send(&Report::Ask(*last, question));
+        self.0.outbox.send(&Report::Request(*last, question));
         receiver
     }
 }

@@ -45,10 +45,6 @@ def has_storage(location: str) -> bool:
     return not separator or scheme in ("file", "gs", "s3")
 
 
-def is_s3(path: str | os.PathLike[str]) -> bool:
-    return os.fspath(path).startswith("s3://")
-
-
 def devices_of(sharding: Any) -> tuple[Any, ...]:
     """The devices in the order of the shards."""
     return tuple(sharding._device_assignment)

@@ -174,6 +174,7 @@ PATCHES = (
         },
         after="orbax.checkpoint",
     ),
+    Patch("orbax_folders", {"etils.epath.gpath:_GPath.glob": None}, after="orbax.checkpoint"),
     Patch(
         "orbax_s3",
         {
@@ -197,6 +198,7 @@ PATCHES = (
             _FSSPEC + "listdir": None,
             _FSSPEC + "makedirs": None,
             _FSSPEC + "mkdir": None,
+            _FSSPEC + "remove": None,
             _FSSPEC + "rename": None,
             _FSSPEC + "replace": None,
             _FSSPEC + "rmtree": None,

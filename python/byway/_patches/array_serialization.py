@@ -22,7 +22,7 @@ from jax._src.array import ArrayImpl
 from jax.experimental.array_serialization import tensorstore_impl
 from jax.experimental.layout import Format
 
-from byway._checkpoints import persistence, settings
+from byway._checkpoints import persistence, s3, settings
 from byway._checkpoints.persistence import Entry
 from byway._patches import backend
 
@@ -71,7 +71,7 @@ async def async_serialize(
     if store is None or args or not _are_usual(options) or not _is_ours(arr_inp, tensorstore_spec):
         if store is not None and store.ocdbt:
             await _wait_for_workers(store)
-        return await stock(arr_inp, tensorstore_spec, commit_future, *args, **options)
+        return await stock(arr_inp, _with_access(tensorstore_spec), commit_future, *args, **options)
     durable, _ = await _in_batch(_save, store, (name, arr_inp))
     if commit_future is None:
         await asyncio.wrap_future(durable)
@@ -96,12 +96,16 @@ async def async_deserialize(
     sharding = target.sharding if isinstance(target, Format) else target
     if store is not None and not args and _are_usual(options) and _is_on_cluster(sharding):
         context = options.get("context", tensorstore_impl._TS_CONTEXT)
-        item = _Wanted(name, tensorstore_spec, context, sharding, global_shape, wanted)
+        item = _Wanted(
+            name, _with_access(tensorstore_spec), context, sharding, global_shape, wanted
+        )
         arrays, position = await _in_batch(_restore, store, item)
         if arrays is not None:
             has_layout = isinstance(target, Format) and target.layout is not None
             return jax.device_put(arrays[position], target) if has_layout else arrays[position]
-    return await stock(in_type, tensorstore_spec, global_shape, dtype, *args, **options)
+    return await stock(
+        in_type, _with_access(tensorstore_spec), global_shape, dtype, *args, **options
+    )
 
 
 def run_deserialization(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -188,6 +192,20 @@ async def _restore(store: _Store, items: list[_Wanted]) -> list[jax.Array] | Non
             raise
         logging.getLogger("byway").warning("this restore passes through the client: %s", error)
         return None
+
+
+def _with_access(spec: Any) -> Any:
+    """TensorStore would look for any bucket in Amazon's own S3, and try again for minutes."""
+    if _locate(spec)[0] is None:
+        return spec
+    plain = spec.to_json() if isinstance(spec, ts.Spec) else spec
+    keys = plain["kvstore"]
+    is_ocdbt = isinstance(keys, dict) and keys["driver"] == "ocdbt"
+    location = _location(keys["base"] if is_ocdbt else keys) or ""
+    if not s3.is_s3(location):
+        return spec
+    base = s3.kvstore(f"{location}/")
+    return plain | {"kvstore": keys | {"base": base} if is_ocdbt else base}
 
 
 def _with_any_codecs(spec: Any) -> Any:

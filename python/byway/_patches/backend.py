@@ -14,9 +14,8 @@ from jax.extend.ifrt_programs import ifrt_programs
 from jaxlib import utils
 
 from byway import _native, _threads
+from byway._native import Session
 from byway._patches import _installer, flusher
-from byway._proxy import bypassing_proxy
-from byway._session import NUMBER, Session
 
 _ERROR, _FATAL = 2, 3
 
@@ -81,8 +80,8 @@ def connect(make_client: Callable[[], Any]) -> Any:
     # It waits for the workers to join, and does not look for Ctrl-C meanwhile.
     client = _threads.interruptibly(make_client)
     if hasattr(client.devices()[0], "byway_worker"):
-        _sessions[client] = session = Session(target, client)
-        session.call("attach", NUMBER.pack(os.getpid()))
+        _sessions[client] = session = Session(target, client.byway_session % 2**64)
+        session.attach()
     return client
 
 
@@ -103,16 +102,13 @@ def fence(client: Any) -> None:
 def platform_of_target() -> str:
     """The platform of the cluster that JAX points at. It waits for the workers to join."""
     with closing(_native.Connection(jax.config.read("jax_backend_target"))) as connection:
-        return connection.call("platform").decode()
+        return connection.platform()
 
 
 def switch_to(address: str) -> Callable[[], None]:
     """Makes a cluster JAX's default backend. Returns the function that undoes it."""
     host, _ = _native.parse_address(address)
-    variables = {
-        "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS": "true",
-        "no_grpc_proxy": bypassing_proxy(host),
-    }
+    variables = _native.grpc_variables(host)
     old_variables = {name: os.environ.get(name) for name in variables}
     old_config = jax.config.jax_platforms, jax.config.read("jax_backend_target")
 
@@ -139,7 +135,7 @@ def switch_to(address: str) -> Callable[[], None]:
     _switched_to.add(f"grpc://{address}")
     try:
         _installer.install()
-        configure("proxy,cpu", f"grpc://{address}")
+        configure(_native.CLIENT_PLATFORMS, f"grpc://{address}")
         jax.devices()
     except BaseException:
         restore()

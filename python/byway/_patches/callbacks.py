@@ -1,7 +1,7 @@
 """`jax.debug.print`, `pure_callback` and `io_callback`, which the stock client cannot compile.
 
 The callables stay here, and the compile options name them. Workers run stand-ins that send each
-call to a mailbox on the controller, from which threads of this process take and answer it.
+call to a queue on the controller, from which threads of this process take and answer it.
 
 Natively the callbacks of a program on one device run in the thread that has launched it, and so
 under that thread's settings, such as `enable_x64`. Those of a program on several devices run in
@@ -27,9 +27,8 @@ from jaxlib import _jax
 
 from byway import _buffer_callbacks, _native, _threads
 from byway._patches import backend, platforms
-from byway._session import NUMBER
 
-_mailboxes: "weakref.WeakKeyDictionary[Any, _Mailbox]" = weakref.WeakKeyDictionary()
+_queues: "weakref.WeakKeyDictionary[Any, _CallbackQueue]" = weakref.WeakKeyDictionary()
 _opening = threading.Lock()
 
 
@@ -60,15 +59,15 @@ def compile_with(
     client: Any, callbacks: Sequence[Callable[..., Any]], load: Callable[[Any], Any], options: Any
 ) -> Any:
     """Calls `load` with options that name these callbacks."""
-    mailbox, group = _mailbox_of(client), _Group(tuple(callbacks))
-    number = mailbox.add(group)
+    queue, group = _queue_of(client), _Group(tuple(callbacks))
+    number = queue.add(group)
     try:
         named = _jax.CompileOptions.ParseFromString(options.SerializeAsString())
-        name = f"{mailbox.id}:{number}:{len(callbacks)}"
+        name = f"{queue.id}:{number}:{len(callbacks)}"
         named.env_option_overrides = [*options.env_option_overrides, ("byway_callbacks", name)]
         executable = load(named)
     except BaseException:
-        mailbox.forget(number)
+        queue.forget(number)
         raise
     _groups[id(executable)] = group
     return executable
@@ -110,15 +109,15 @@ def _is_same(one: Any, other: Any) -> bool:
     return len(one) == len(other) and all(key in other and other[key] is one[key] for key in one)
 
 
-def _mailbox_of(client: Any) -> "_Mailbox":
+def _queue_of(client: Any) -> "_CallbackQueue":
     with _opening:
-        if client not in _mailboxes:
-            _mailboxes[client] = mailbox = _Mailbox(backend.session_of(client).address)
-            weakref.finalize(client, mailbox.close).atexit = False
-        return _mailboxes[client]
+        if client not in _queues:
+            _queues[client] = queue = _CallbackQueue(backend.session_of(client).address)
+            weakref.finalize(client, queue.close).atexit = False
+        return _queues[client]
 
 
-class _Mailbox:
+class _CallbackQueue:
     """One backend's callbacks. A thread always waits for the next call, since one callback may
     wait for another."""
 
@@ -126,8 +125,7 @@ class _Mailbox:
         self._address = address
         self._owner = _native.Connection(address)
         self._pid = os.getpid()
-        self._name = self._owner.call("mailbox.open")
-        self.id: int = NUMBER.unpack(self._name)[0]
+        self.id = self._owner.open_callback_queue()
         self._groups: dict[int, _Group] = {}
         self._numbers = itertools.count()
         self._idle = threading.Semaphore(0)
@@ -153,19 +151,18 @@ class _Mailbox:
         _jax.set_execution_stream_id(_native.CALLBACK_STREAM)
         with suppress(_native.ClusterError), closing(_native.Connection(self._address)) as link:
             while True:
-                letter = link.call("mailbox.take", self._name)
-                number, body = letter[: NUMBER.size], memoryview(letter)[NUMBER.size :]
-                if not any(number):
+                number, body = link.take_callback(self.id)
+                if body is None:
                     # The group's executable is gone, and its last launch has ended.
-                    self.forget(*NUMBER.unpack(body))
+                    self.forget(number)
                     continue
                 if not self._idle.acquire(blocking=False):
                     self._start_thread()
                 answer = self._run(body)
                 self._idle.release()
-                link.call("mailbox.answer", self._name + number + answer)
+                link.answer_callback(self.id, number, answer)
 
-    def _run(self, call: memoryview) -> bytes:
+    def _run(self, call: bytes) -> bytes:
         try:
             number, index, args = pickle.loads(call)
             group = self._groups[number]

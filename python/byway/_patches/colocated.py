@@ -40,7 +40,7 @@ def serialize(stock: Callable[..., bytes], obj: Any) -> bytes:
         workers = sorted({device.byway_worker for device in devices})
         names = f"worker{'s' * (len(workers) > 1)} {', '.join(map(str, workers))}"
         raise UnpicklableError(f"cannot send {_name(function)} to {names}: {error}") from error
-    return Envelope(current_settings(), _modules.of(client).manifest(), pickled).seal()
+    return Envelope(current_settings(), _modules.of(client).manifest(), pickled).encode()
 
 
 def compile_to_executable(stock: Callable[..., Any], **parts: Any) -> Any:
@@ -55,7 +55,7 @@ def compile_to_executable(stock: Callable[..., Any], **parts: Any) -> Any:
         pacing.before_launch(client)
         if (configuration := _logging.current()) != _logging_sent.get(client):
             with suppress(_native.ClusterError):
-                backend.session_of(client).call("logging", pickle.dumps(configuration))
+                backend.session_of(client).set_logging(pickle.dumps(configuration))
             _logging_sent[client] = configuration
         effects.colocated_calls.are_pending = True
         return compiled(current_settings())(*args, **kwargs)

@@ -5,7 +5,6 @@ JAX uploads them at the first call and keeps them beside the executable, so the 
 """
 
 import functools
-import struct
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,11 +14,8 @@ import jax
 from jax._src import pjit, stages
 from jaxlib import _jax
 
-from byway import _native, _session, _threads
+from byway import _native, _threads
 from byway._patches import backend
-
-# How often a worker has gone or come, and whether all are up.
-_ROSTER = struct.Struct("<Q?")
 
 _watches: "weakref.WeakKeyDictionary[Any, _Watch]" = weakref.WeakKeyDictionary()
 _uploaded: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -62,18 +58,17 @@ def _watch_of(executable: Any) -> "_Watch | None":
 class _Watch:
     """Follows the workers of one cluster until the session ends."""
 
-    def __init__(self, session: _session.Session) -> None:
+    def __init__(self, session: _native.Session) -> None:
         self.changes, self.is_whole = 0, True
         # If the cluster has gone, the upload says so.
         with suppress(_native.ClusterError):
-            self.changes, self.is_whole = _ROSTER.unpack(session.call("roster"))
+            self.changes, self.is_whole = session.membership()
             _threads.start("constants", lambda: self._follow(session))
 
-    def _follow(self, session: _session.Session) -> None:
+    def _follow(self, session: _native.Session) -> None:
         with suppress(_native.ClusterError):
             while True:
-                news = session.call("roster", _session.NUMBER.pack(self.changes))
-                changes, self.is_whole = _ROSTER.unpack(news)
+                changes, self.is_whole = session.membership(self.changes)
                 self.changes = changes
                 _forget_calls()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from byway import _session
+from byway import _console
 from byway._patches import backend, preemption
 
 
@@ -20,7 +20,7 @@ def initialize(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
 
 @functools.cache
 def _give_notice() -> None:
-    _session.say(
+    _console.say(
         "jax.distributed.initialize() does nothing here. This one process drives all devices, so "
         "jax.process_count() is now 1, and a global batch that is computed as a per-host batch "
         "times jax.process_count() shrinks to one host's."

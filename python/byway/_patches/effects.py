@@ -6,7 +6,6 @@ and saves, whichever thread started them.
 """
 
 import atexit
-import json
 import sys
 import threading
 from collections.abc import Callable
@@ -15,9 +14,8 @@ from typing import Any
 
 import jax
 
-from byway import _native, _session, _threads
+from byway import _console, _native, _threads
 from byway._patches import backend, interrupts, output, pacing
-from byway._session import BRIEFLY, FOR_EVER, NUMBER
 
 
 class _Calls(threading.local):
@@ -61,9 +59,9 @@ def block_until_ready(stock: Callable[..., None], self: Any) -> None:
     stock(self)
     if colocated_calls.are_pending:
         backend.fence(client)
-        reply = backend.session_of(client).call("finish", FOR_EVER + NUMBER.pack(pacing.stream()))
+        _, errors = backend.session_of(client).finish(stream=pacing.stream())
         colocated_calls.are_pending = False
-        if errors := json.loads(reply)[1]:
+        if errors:
             raise jax.errors.JaxRuntimeError("\n".join(errors))
 
 
@@ -86,21 +84,21 @@ def _finish(client: Any) -> None:
             _wait(client, "again")
         except KeyboardInterrupt:
             if interrupts.drops == drops:
-                backend.session_of(client).call("mark")
+                backend.session_of(client).mark()
                 interrupts.drop_queue(client)
             raise
 
 
 def _wait(client: Any, presses: str) -> None:
     backend.fence(client)
-    for patience in (BRIEFLY, FOR_EVER):
-        unfinished, errors = json.loads(backend.session_of(client).call("finish", patience))
+    for seconds in (1, None):
+        unfinished, errors = backend.session_of(client).finish(seconds)
         output.drain()
         for error in errors:
-            _session.say(f"a colocated call failed, and its result was never read: {error}")
+            _console.say(f"a colocated call failed, and its result was never read: {error}")
         if not unfinished:
             return
-        _session.say(
+        _console.say(
             f"waiting for the script's callbacks, colocated calls and saves ({unfinished} left). "
             f"Press Ctrl-C {presses} to drop them."
         )

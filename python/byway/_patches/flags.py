@@ -11,7 +11,7 @@ import re
 import shlex
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,8 @@ from jax._src.interpreters import mlir
 from jaxlib import _jax
 
 from byway import _native, _plugin
+from byway._native import Session
 from byway._patches import backend
-from byway._session import NUMBER, Session
 
 # Flags that name a file, which the controller drops, and flags that XLA reads as it starts or runs.
 _PROCESS_FLAG = re.compile(
@@ -80,7 +80,7 @@ def _review(client: Any, explicit: Mapping[str, Any]) -> tuple[dict[str, str], d
     """Warns of what cannot take effect. Gives the flags to add to a program, and those of dumps."""
     if client not in _environments:
         with suppress(_native.ClusterError):
-            _environments[client] = json.loads(backend.session_of(client).call("environment"))
+            _environments[client] = json.loads(backend.session_of(client).environment())
     theirs = _environments.get(client, os.environ)
     platform = client._raw_platform if client._raw_platform in _FOREIGN_FLAGS else None
     for name in [name for name in list(os.environ) if _native.concerns_xla(name, platform)]:
@@ -129,23 +129,14 @@ def _amend(options: Any, overrides: Mapping[str, str]) -> Any:
 
 def _fetch_dump(session: Session, module: Any, options: Any, flags: Mapping[str, str]) -> None:
     folder = Path(flags["xla_dump_to"]).expanduser()
-    words = [word.encode() for flag in flags.items() if flag[0] != "xla_dump_to" for word in flag]
-    entries = [mlir.module_to_bytecode(module), options.SerializeAsString(), *words]
+    wanted = [flag for flag in flags.items() if flag[0] != "xla_dump_to"]
     try:
-        reply = session.call("dump", b"".join(NUMBER.pack(len(e)) + e for e in entries))
+        files = session.dump(mlir.module_to_bytecode(module), options.SerializeAsString(), wanted)
         folder.mkdir(parents=True, exist_ok=True)
-        parts = _split(memoryview(reply))
-        for name, contents in zip(parts, parts, strict=True):
-            (folder / Path(os.fsdecode(bytes(name))).name).write_bytes(contents)
+        for name, contents in files:
+            (folder / Path(os.fsdecode(name)).name).write_bytes(contents)
     except (_native.ClusterError, OSError) as error:
         _warn(f"cannot dump a program to {folder} for --xla_dump_to: {error}")
-
-
-def _split(rest: memoryview) -> Iterator[memoryview]:
-    while rest:
-        end = NUMBER.size + NUMBER.unpack_from(rest)[0]
-        yield rest[NUMBER.size : end]
-        rest = rest[end:]
 
 
 def _parse(flags: str) -> dict[str, str]:

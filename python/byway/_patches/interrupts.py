@@ -5,7 +5,6 @@ handler is replaced for that. It runs only when the main thread does, so another
 that the main thread is not held up by a compiler. A handler of the script's never drops work.
 """
 
-import json
 import os
 import signal
 import sys
@@ -18,9 +17,8 @@ from typing import Any, NoReturn
 
 from jax._src import dispatch
 
-from byway import _native, _session, _threads
+from byway import _console, _native, _threads
 from byway._patches import backend
-from byway._session import BRIEFLY, FOR_EVER
 
 # How long a second Ctrl-C waits for a controller that does not answer, short of a third.
 _DROP_SECONDS = 20
@@ -53,7 +51,7 @@ def adopt(client: Any) -> None:
         # asyncio and others compare the present handler with this name, and restore it from there.
         signal.default_int_handler = _handle
         # Jupyter puts Python's own back before each cell.
-        _session.on_cell("pre_execute", _arm)
+        _console.on_cell("pre_execute", _arm)
         os.register_at_fork(after_in_child=_disarm)
     _arm()
 
@@ -101,15 +99,15 @@ def _handle(number: int, frame: FrameType | None) -> NoReturn:
     raise KeyboardInterrupt
 
 
-def _follow(session: _session.Session) -> None:
+def _follow(session: _native.Session) -> None:
     with suppress(_native.ClusterError):
-        session.call("mark")
-        if unfinished := json.loads(session.call("settle", BRIEFLY)):
-            _session.say(
+        session.mark()
+        if unfinished := session.settle(seconds=1):
+            _console.say(
                 f"the workers are finishing what was queued before Ctrl-C ({unfinished} left). "
                 "Press Ctrl-C again to drop it."
             )
-            session.call("settle", FOR_EVER)
+            session.settle()
 
 
 def drop_queue(client: Any) -> None:
@@ -121,7 +119,7 @@ def drop_queue(client: Any) -> None:
         backend.fence(client)
         if is_wanted:
             with suppress(_native.ClusterError):
-                backend.session_of(client).call("interrupt")
+                backend.session_of(client).interrupt()
 
     try:
         wait([_threads.submit("interrupt", drop)], _DROP_SECONDS)
@@ -149,7 +147,7 @@ def _free_main_thread(reader: int) -> None:
                     break
                 if (client := backend.current()) is not None and _is_compiling():
                     with suppress(_native.ClusterError):
-                        backend.session_of(client).call("cancel")
+                        backend.session_of(client).cancel_compiles()
 
 
 def _is_compiling() -> bool:

@@ -7,6 +7,7 @@ metadata. `crates/checkpoint/src/verify.rs` reads the same file.
 import asyncio
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -39,12 +40,20 @@ def _write(folder: Any) -> None:
         return
     names = [_TREE, _SHARDINGS, _STRINGS]
     names += [f"array_metadatas/{path.name}" for path in folder.glob("array_metadatas/process_*")]
+    tree = json.loads(text)
+    leaves = Counter(
+        ".".join(str(key["key"]) for key in leaf["key_metadata"])
+        for leaf in tree["tree_metadata"].values()
+        if not leaf["value_metadata"].get("skip_deserialize")
+        and leaf["value_metadata"].get("value_type") != "string"
+    )
+    # The client and the workers write to indexes of their own, and a merge keeps only one entry.
+    for name in (name for name, count in leaves.items() if count > 1):
+        raise ValueError(f"cannot save to {folder}: two leaves of the tree are stored as {name!r}")
     # In OCDBT, the arrays' metadata is inside nodes that have checksums.
-    if not (tree := json.loads(text)).get("use_ocdbt"):
+    if not tree.get("use_ocdbt"):
         document = "zarr.json" if tree.get("use_zarr3") else ".zarray"
-        for leaf in tree["tree_metadata"].values():
-            name = ".".join(str(key["key"]) for key in leaf["key_metadata"])
-            names.append(f"{name}/{document}".lstrip("/"))
+        names += [f"{name}/{document}".lstrip("/") for name in leaves]
     digests = {name: digest for name, digest in _digests(folder, names).items() if digest}
     (folder / _CHECKSUMS).write_text(json.dumps({"sha256": digests}, indent=1))
 

@@ -30,8 +30,8 @@ async def background_serialize(
     arrays: list[Any] = []
     for value, info, arg in zip(values, infos, args, strict=True):
         dense = np.asarray(value, arg.dtype, order="C")
-        loan = dense, dense.ctypes.data, dense.nbytes
-        arrays.append((info.name, dense.dtype.name, dense.shape, arg.chunk_byte_size, loan))
+        lease = dense, dense.ctypes.data, dense.nbytes
+        arrays.append((info.name, dense.dtype.name, dense.shape, arg.chunk_byte_size, lease))
     info, compression = infos[0], infos[0].compression_spec
     level = settings.zstd_level(compression.algorithm, getattr(compression, "level", None))
     layout = bool(info.is_ocdbt_checkpoint), bool(info.use_zarr3), level

@@ -17,7 +17,6 @@ from jaxlib import _jax
 
 from byway import _native
 from byway._patches import backend
-from byway._session import NUMBER
 
 # What the controller grants when it knows nothing of the programs to come.
 _FEWEST = 32
@@ -81,5 +80,4 @@ def _renew(client: Any) -> None:
     if client is not None and backend.address_of(client) and own != _native.CALLBACK_STREAM:
         # If the cluster has gone, the launch says so.
         with suppress(_native.ClusterError):
-            reply = backend.session_of(client).call("grant", NUMBER.pack(own))
-            _grant.left = NUMBER.unpack(reply)[0] - 1
+            _grant.left = backend.session_of(client).grant(own) - 1

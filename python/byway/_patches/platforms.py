@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax._src import config, xla_bridge
 
-from byway import _session
+from byway import _console
 from byway._patches import _installer, backend, children
 
 # The name under which JAX has the local CPU while it uses a cluster.
@@ -109,7 +109,7 @@ def _choose_cluster() -> None:
     if not asked or "proxy" in wanted or platform in wanted:
         jax.config.update("jax_platforms", "proxy,cpu")
     else:
-        _session.say(
+        _console.say(
             f"this process does not use the cluster: jax_platforms is {asked!r}, and the "
             f"cluster's platform is {platform!r}"
         )
@@ -117,5 +117,5 @@ def _choose_cluster() -> None:
 
 def _stay_local(reason: str) -> None:
     if jax.config.jax_platforms != "cpu":
-        _session.say(f"this process gets its own CPU and not the cluster, because {reason}")
+        _console.say(f"this process gets its own CPU and not the cluster, because {reason}")
         jax.config.update("jax_platforms", "cpu")

@@ -77,7 +77,7 @@ class _Session:
         try:
             if self._owns_cluster:
                 settings = {name: getattr(options, name) for name in _FORWARDED}
-                self._connection.call("profile.start", json.dumps(settings).encode())
+                self._connection.start_profile(json.dumps(settings))
             self._clock = min(self._read_clock() for _ in range(_CLOCK_SAMPLES))
             self._own = _profiler.ProfilerSession(options)
         except BaseException:
@@ -113,7 +113,7 @@ class _Session:
 
     def _collect(self) -> None:
         try:
-            self._files, warnings = _native.unpack_profile(self._connection.call("profile.stop"))
+            self._files, warnings = self._connection.stop_profile()
         except _native.ClusterError as error:
             warnings = [f"the profile has only this process's file: {error}"]
         for warning in warnings:
@@ -121,11 +121,9 @@ class _Session:
 
     def _read_clock(self) -> _Clock:
         asked, asked_at = time.monotonic_ns(), time.time_ns()
-        reply = self._connection.call("profile.clock")
+        now, origin, run = self._connection.profile_clock()
         error = (time.monotonic_ns() - asked) // 2
-        theirs = json.loads(reply)
-        offset = asked_at + error - theirs["now_ns"]
-        return _Clock(error, offset, theirs["origin_ns"], theirs["run"] or "")
+        return _Clock(error, asked_at + error - now, origin, run or "")
 
 
 class _Data(ProfileData):  # type: ignore[misc]

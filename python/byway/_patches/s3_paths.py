@@ -2,7 +2,7 @@
 
 S3 has no folders, so an empty one exists only in the memory of the script that made it. s3fs would
 also remember listings that the workers' files outdate, create a bucket whose name was mistyped, and
-read the name of a folder that it moves or removes as a pattern.
+read the name of a file or folder that it moves or removes as a pattern.
 """
 
 import importlib.util
@@ -13,7 +13,7 @@ from typing import Any
 
 from etils.epath import backend as backends
 
-from byway._checkpoints.persistence import is_s3
+from byway._checkpoints.s3 import is_s3
 
 # The file by which Orbax commits a step.
 _COMMIT = "commit_success.txt"
@@ -89,24 +89,41 @@ mkdir = makedirs
 
 
 def rename(stock: Callable[..., None], self: Any, path: Any, dst: Any) -> None:
-    """Copies the commits last, so that a step which is half copied does not count."""
-    if not (is_s3(path) and is_s3(dst) and self.isdir(path)):
+    if not (is_s3(path) and is_s3(dst)):
         return stock(self, path, dst)
     if self.exists(dst):
         raise FileExistsError(f"cannot move {path}: {dst} is already there")
+    self.replace(path, dst)
+
+
+def replace(stock: Callable[..., None], self: Any, path: Any, dst: Any) -> None:
+    """Copies the commits last, so that a step which is half copied does not count."""
+    if not (is_s3(path) and is_s3(dst)):
+        return stock(self, path, dst)
+    if self.isdir(dst):
+        raise IsADirectoryError(f"cannot move {path}: {dst} is already there")
+    if not self.isdir(path):
+        self.fs(path).cp_file(path, dst)
     commits, others = _files(self.fs(path), path)
     for name in others + commits[::-1]:
         self.fs(path).cp_file(f"{path}/{name}", f"{dst}/{name}")
     self.rmtree(path)
 
 
-replace = rename
+def remove(stock: Callable[..., None], self: Any, path: Any) -> None:
+    if not is_s3(path):
+        return stock(self, path)
+    if not self.fs(path).isfile(path):
+        raise FileNotFoundError(f"there is no file {path}")
+    self.fs(path).rm_file(path)
 
 
 def rmtree(stock: Callable[..., None], self: Any, path: Any) -> None:
     """Removes the commits first, so that a step which is half removed does not count."""
-    if not (is_s3(path) and self.isdir(path)):
+    if not is_s3(path):
         return stock(self, path)
+    if not self.isdir(path):
+        return remove(stock, self, path)
     store = self.fs(path)
     bucket, prefix = _split(path)
     for names in _files(store, path):

@@ -1,4 +1,4 @@
-"""Workers in a Ray placement group, one `Keeper` actor for each bundle.
+"""Workers in a Ray placement group, one `Supervisor` actor for each bundle.
 
 Ray reserves the resources, assigns the GPUs, and restarts an actor that has died or lost its node.
 The workers are processes of their own that talk to the controller, so no array passes through Ray.
@@ -10,14 +10,14 @@ import threading
 from collections import Counter
 from typing import Any
 
-from byway._schedulers.keeper import Keeper
 from byway._schedulers.plan import Losses, Plan, Report, SchedulerError
+from byway._schedulers.supervisor import Supervisor
 
 try:
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 except ImportError:
-    raise SchedulerError("--ray needs Ray: pip install 'byway[ray]'") from None
+    raise SchedulerError("--ray needs Ray: pip install 'ray>=2.61'") from None
 
 _REMINDER_SECONDS = 15
 
@@ -28,18 +28,18 @@ def place(plan: Plan, losses: Losses, report: Report) -> None:
     address = "auto" if plan.ray_address == "True" else plan.ray_address
     if address == "local" or "://" in str(address):
         raise SchedulerError(f"--ray takes the HOST:PORT of a running Ray head, not {address}")
-    keepers: list[Any] = []
-    threading.Thread(target=_run, args=(plan, address, keepers, report), daemon=True).start()
+    supervisors: list[Any] = []
+    threading.Thread(target=_run, args=(plan, address, supervisors, report), daemon=True).start()
     for slot, pid in losses:
-        keepers[slot].end.remote(pid)
-    if keepers:
+        supervisors[slot].end.remote(pid)
+    if supervisors:
         ray.shutdown()
 
 
-def _run(plan: Plan, address: str | None, keepers: list[Any], report: Report) -> None:
+def _run(plan: Plan, address: str | None, supervisors: list[Any], report: Report) -> None:
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-        running = _start(plan.with_default_host(_own_address()), keepers)
+        running = _start(plan.with_default_host(_own_address()), supervisors)
     except Exception as error:  # noqa: BLE001
         report(f"cannot place the workers on Ray: {error}")
         return
@@ -51,7 +51,7 @@ def _run(plan: Plan, address: str | None, keepers: list[Any], report: Report) ->
             report(str(getattr(error, "cause", error)))
 
 
-def _start(plan: Plan, keepers: list[Any]) -> list[Any]:
+def _start(plan: Plan, supervisors: list[Any]) -> list[Any]:
     wanted = {"CPU": 1.0, "GPU": float(plan.gpus)} | dict(plan.ray_resources)
     bundle = {name: amount for name, amount in wanted.items() if amount}
     group = ray.util.placement_group([bundle] * plan.workers, plan.ray_strategy)
@@ -60,10 +60,10 @@ def _start(plan: Plan, keepers: list[Any]) -> list[Any]:
         needed = f"{plan.workers} x {bundle}"
         print(f"byway: waiting for Ray to place {needed}; free are {free}", file=sys.stderr)
     nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-    actor: Any = ray.remote(Keeper)
+    actor: Any = ray.remote(Supervisor)
     running, totals, seen = [], Counter(nodes.values()), Counter[str]()
     for slot in range(plan.workers):
-        keeper = actor.options(
+        supervisor = actor.options(
             num_cpus=bundle.get("CPU", 0),
             num_gpus=bundle.get("GPU", 0),
             max_restarts=-1 if plan.max_restarts else 0,
@@ -74,8 +74,8 @@ def _start(plan: Plan, keepers: list[Any]) -> list[Any]:
         # Ray shows a worker only its own GPUs, but does not divide a node's memory.
         share = (0, 1) if plan.gpus else (seen[nodes[slot]], totals[nodes[slot]])
         seen[nodes[slot]] += 1
-        keepers.append(keeper)
-        running.append(keeper.keep.remote(share))
+        supervisors.append(supervisor)
+        running.append(supervisor.keep.remote(share))
     return running
 
 

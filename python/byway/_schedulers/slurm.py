@@ -16,8 +16,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from byway._schedulers.keeper import Keeper
 from byway._schedulers.plan import Losses, Plan, Report, SchedulerError
+from byway._schedulers.supervisor import Supervisor
 
 _PLAN, _ENDED = "plan.json", "ended"
 _SEEN, _FAILURE = ".seen", ".failure"
@@ -40,30 +40,30 @@ def place(plan: Plan, losses: Losses, report: Report) -> None:
         _publish(folder / _PLAN, json.dumps(dataclasses.asdict(plan)))
     except OSError as error:
         raise SchedulerError(f"cannot write to {folder}: {error.strerror}") from None
-    keeper = _keeper(plan)
-    own = threading.Thread(target=_keep, args=(keeper, plan, folder), daemon=True)
+    supervisor = _supervisor(plan)
+    own = threading.Thread(target=_keep, args=(supervisor, plan, folder), daemon=True)
     own.start()
     threading.Thread(target=_pass_on_failures, args=(folder, report), daemon=True).start()
     try:
         for slot, pid in losses:
             if slot == 0:
-                keeper.end(pid)
+                supervisor.end(pid)
     finally:
         _close(folder, plan)
-        keeper.leave(signal.SIGKILL)
+        supervisor.leave(signal.SIGKILL)
         own.join(timeout=2)
 
 
-def serve(base: Path, patience: float) -> int:
+def serve(base: Path, timeout: float) -> int:
     """Any other task's part. Gives its exit code."""
-    folder, deadline = _folder(base), time.monotonic() + patience
+    folder, deadline = _folder(base), time.monotonic() + timeout
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     while (plan := _find_plan(folder)) is None:
         if (folder / _ENDED).exists():
             return 0
         if time.monotonic() > deadline:
             print(
-                f"byway: the first task has left nothing in {folder} for {patience:g} s. "
+                f"byway: the first task has left nothing in {folder} for {timeout:g} s. "
                 "If the nodes do not share that folder, name one with --slurm=FOLDER",
                 file=sys.stderr,
             )
@@ -71,7 +71,7 @@ def serve(base: Path, patience: float) -> int:
         time.sleep(_POLL_SECONDS)
     with suppress(OSError):
         (folder / f"{os.environ['SLURM_PROCID']}{_SEEN}").touch()
-    return 0 if _keep(_keeper(plan), plan, folder) else 1
+    return 0 if _keep(_supervisor(plan), plan, folder) else 1
 
 
 def share(gpus: int) -> tuple[int, int]:
@@ -120,15 +120,15 @@ def _publish(path: Path, text: str) -> None:
     draft.rename(path)
 
 
-def _keeper(plan: Plan) -> Keeper:
-    keeper = Keeper(plan, int(os.environ["SLURM_PROCID"]))
-    signal.signal(signal.SIGTERM, lambda *_: keeper.leave(signal.SIGTERM))
-    return keeper
+def _supervisor(plan: Plan) -> Supervisor:
+    supervisor = Supervisor(plan, int(os.environ["SLURM_PROCID"]))
+    signal.signal(signal.SIGTERM, lambda *_: supervisor.leave(signal.SIGTERM))
+    return supervisor
 
 
-def _keep(keeper: Keeper, plan: Plan, folder: Path) -> bool:
+def _keep(supervisor: Supervisor, plan: Plan, folder: Path) -> bool:
     try:
-        keeper.keep(share(plan.gpus))
+        supervisor.keep(share(plan.gpus))
     except SchedulerError as error:
         # A short script may have ended before this task reached the controller.
         with suppress(OSError):

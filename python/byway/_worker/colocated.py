@@ -29,7 +29,7 @@ from byway._envelope import Envelope, Settings, applied
 from byway._worker import engine, resource_tracker, shards
 from byway._worker.modules import Importer
 from byway._worker.output import Output
-from byway._worker.shards import Loan, Spec
+from byway._worker.shards import Lease, Spec
 
 # A shard's type, the cluster's id of its device, and its bytes or its strings.
 type Shard = tuple[Spec, int, _native.SharedBytes | list[bytes]]
@@ -77,7 +77,7 @@ class Host:
         logging: bytes,
         inputs: list[list[Shard]],
         output_devices: list[list[int]],
-    ) -> list[list[Loan | list[bytes]]]:
+    ) -> list[list[Lease | list[bytes]]]:
         """`code` is the function's number, and its pickle unless this worker has had that."""
         function, pickled = code
         with _explained(""), self._serving(session_number) as session:
@@ -112,7 +112,7 @@ class Host:
                 sys.path.remove(folder)
 
     def import_shipped(self, session_number: int, request: bytes) -> None:
-        name = Envelope.open(request).contents.decode()
+        name = Envelope.decode(request).contents.decode()
         failure = f"worker {self._place.worker} cannot import {name}: "
         with _explained(failure), self._serving(session_number) as session, self._importing:
             settings, _ = self._open(session, request)
@@ -145,8 +145,8 @@ class Host:
                 self._importer.end_session(number)
             gc.collect()
 
-    def _open(self, session: _Session, sealed: bytes) -> tuple[Settings, bytes]:
-        settings, manifest, contents = Envelope.open(sealed)
+    def _open(self, session: _Session, encoded: bytes) -> tuple[Settings, bytes]:
+        settings, manifest, contents = Envelope.decode(encoded)
         if manifest is not None:
             self._importer.learn(session.number, manifest)
             self._importer.give_turn(session.number)
@@ -191,7 +191,7 @@ class Host:
 
     def _to_shards(
         self, result: Any, spec: jax.ShapeDtypeStruct, devices: list[int]
-    ) -> list[Loan | list[bytes]]:
+    ) -> list[Lease | list[bytes]]:
         if not isinstance(result, jax.Array):
             raise TypeError(f"it returned a {type(result).__name__}, not a jax.Array")
         if (result.shape, result.dtype) != (spec.shape, spec.dtype):
@@ -199,14 +199,14 @@ class Host:
             raise ValueError(f"it returned {got}, not {wanted}")
         held = {shard.device: shard for shard in result.addressable_shards}
         indices = spec.sharding.devices_indices_map(spec.shape)
-        loans: list[Loan | list[bytes]] = []
+        leases: list[Lease | list[bytes]] = []
         for device in (self._devices[number] for number in devices):
             if device not in held or held[device].index != indices[device]:
                 raise ValueError(f"it returned an array on {result.sharding}, not {spec.sharding}")
             value = np.asarray(held[device].data)
             is_text = isinstance(value.dtype, np.dtypes.StringDType)
-            loans.append([s.encode() for s in value.flat] if is_text else shards.lend_copy(value))
-        return loans
+            leases.append([s.encode() for s in value.flat] if is_text else shards.lend_copy(value))
+        return leases
 
     def _translate_device_ids(self) -> None:
         """Pickles name devices by the client's ids, which are not XLA's ids here."""

@@ -28,14 +28,13 @@ from jaxlib import _jax, cpu_sparse, xla_client
 from jaxlib.mlir import ir
 
 from byway import _buffer_callbacks, _native
-from byway._proxy import bypassing_proxy
 from byway._worker import processor, shards
-from byway._worker.shards import Loan, Spec
+from byway._worker.shards import Lease, Spec
 
 # A module, its compile options, the cluster's ids of its devices, and its number of replicas.
 type Source = tuple[bytes, bytes, list[int], int]
 
-# A mailbox on the controller, a group of callbacks of the client that reads it, and their number.
+# A queue on the controller, a group of callbacks of the client that reads it, and their number.
 type Callbacks = tuple[int, int, int]
 
 # The controller decides when a collective has failed. XLA's own limits would also end honest
@@ -69,7 +68,7 @@ def prepare() -> str:
     version = jaxlib.version.__version__
     if not re.match(r"0\.12\.|0\.11\.2(\D|$)", version):
         raise RuntimeError(f"a worker needs jaxlib 0.12.x or 0.11.2, and this is jaxlib {version}")
-    os.environ["no_grpc_proxy"] = bypassing_proxy("byway-store")  # noqa: SIM112
+    os.environ.update(_native.bypass_proxy("byway-store"))
     _jax.set_tracebacks_enabled(False)
     # JAX does this while it lowers, which happens in the client. Without it LAPACK calls crash.
     from jaxlib.cpu import _lapack
@@ -81,7 +80,7 @@ def prepare() -> str:
     return version
 
 
-def tidy() -> None:
+def collect_garbage() -> None:
     _jax.collect_garbage()
 
 
@@ -196,9 +195,9 @@ class Engine:
         )
 
     def load(self, source: Source, binary: bytes | None, callbacks: Callbacks | None) -> Any:
-        mailbox, group, count = callbacks or (0, 0, 0)
+        queue, group, count = callbacks or (0, 0, 0)
         stand_ins = [
-            functools.partial(_call_back, self._place, self._failures, mailbox, group, index)
+            functools.partial(_call_back, self._place, self._failures, queue, group, index)
             for index in range(count)
         ]
         if binary is not None:
@@ -252,7 +251,7 @@ class Engine:
             parts.append(memory.block_until_ready()._rewrap_with_aval_and_sharding(aval, sharding))
         return self._join(aval, parts), [part.unsafe_buffer_pointer() for part in parts]
 
-    def lend(self, array: Any, index: int, spec: Spec, is_dense: bool) -> Loan:
+    def lend(self, array: Any, index: int, spec: Spec, is_dense: bool) -> Lease:
         shard = array._arrays[index]
         shard.block_until_ready()
         if not is_dense:
@@ -352,12 +351,12 @@ def _serialize(shardings: list[Any] | None) -> list[bytes] | None:
 
 
 def _call_back(
-    place: _native.Place, failures: list[str], mailbox: int, group: int, index: int, *args: Any
+    place: _native.Place, failures: list[str], queue: int, group: int, index: int, *args: Any
 ) -> Any:
     """Stands in for a Python callback, which `byway._patches.callbacks` runs in the client."""
     try:
         call = pickle.dumps((group, index, _buffer_callbacks.detach(args)))
-        error, results = pickle.loads(place.call_back(mailbox, call))
+        error, results = pickle.loads(place.call_back(queue, call))
     except _native.ClusterError as gone:
         error = str(gone)
     if error is not None:

@@ -47,7 +47,7 @@ class Importer:
             self._forget(session)
         generation = max(known.generation, manifest.generation)
         self._manifests[session] = Manifest(
-            manifest.mailbox, known.names | manifest.names, generation
+            manifest.queue, known.names | manifest.names, generation
         )
 
     def give_turn(self, session: int) -> None:
@@ -123,7 +123,7 @@ class Importer:
 
     def _ask(self, manifest: Manifest, kind: str, name: str) -> Any:
         try:
-            reply = self._place.call_back(manifest.mailbox, pickle.dumps((kind, name)))
+            reply = self._place.call_back(manifest.queue, pickle.dumps((kind, name)))
             error, answer = pickle.loads(reply)
         except _native.ClusterError as gone:
             error = str(gone)

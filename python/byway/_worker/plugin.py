@@ -20,7 +20,7 @@ from jaxlib import _jax
 
 from byway import _native
 from byway._worker import cuda, engine, shards
-from byway._worker.shards import Loan, Spec
+from byway._worker.shards import Lease, Spec
 
 # An aborted launch that has not ended after so many seconds blocks its devices for good.
 ABORT_SECONDS = 60.0
@@ -174,7 +174,7 @@ class Engine(engine.Engine):
         # A plugin whose devices are CPUs would only borrow the bytes, and copy them when donated.
         return super().adopt(spec, layout, data, copy or self._client.platform == "cpu")
 
-    def lend(self, array: Any, index: int, spec: Spec, is_dense: bool) -> Loan:
+    def lend(self, array: Any, index: int, spec: Spec, is_dense: bool) -> Lease:
         shard = array._arrays[index]
         shard.block_until_ready()
         # An array keeps the copy that was made of it, so one that is dropped at once is asked.

@@ -11,7 +11,7 @@ from byway._native import SharedBytes
 type Spec = tuple[str, list[int], str]
 
 # An owner, and the address and size of memory that is valid and unchanged while the owner lives.
-type Loan = tuple[object, int, int]
+type Lease = tuple[object, int, int]
 
 type NDArray = np.ndarray[Any, Any]
 
@@ -28,7 +28,7 @@ def view(spec: Spec, data: SharedBytes) -> NDArray:
     return np.asarray(data).view(dtype_named(dtype)).reshape(shape)
 
 
-def lend_copy(value: Any) -> Loan:
+def lend_copy(value: Any) -> Lease:
     """A dense, row-major copy of a value, aligned so that XLA can adopt it."""
     value = np.asarray(value)
     memory = np.empty(value.nbytes + 64, np.uint8)

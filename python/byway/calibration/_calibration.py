@@ -3,7 +3,6 @@
 import operator
 import os
 import secrets
-import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -70,8 +69,7 @@ class Calibration:
             stack.callback(local.close)
             if address is not None:
                 self._cluster = stack.enter_context(closing(_native.Connection(address)))
-                request = struct.pack("<QQ", self._sink.id, self.num_bins)
-                self._cluster.call("calibration.open", request)
+                self._cluster.open_calibration(self._sink.id, self.num_bins)
             stack.enter_context(self._attached())
             self._local, self._open = local, stack.pop_all()
         return self
@@ -114,7 +112,7 @@ class Calibration:
         if failure := self._launches.wait():
             raise CalibrationError(f"a batch failed, and is not counted: {failure}") from failure
         try:
-            counted = self._cluster.call("calibration.read") if self._cluster else None
+            counted = self._cluster.read_calibration() if self._cluster else None
         except _native.ClusterError as error:
             raise CalibrationError(f"cannot collect the statistics: {error}") from error
         return Statistics(self._local.read(counted))

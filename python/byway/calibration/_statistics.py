@@ -119,7 +119,7 @@ class Statistics(Mapping[str, Summary]):
         if parts["histogram"]:
             lower, width, counts = parts["histogram"]
             histogram = Histogram(lower + width * np.arange(len(counts) + 1), np.array(counts))
-        count, nan, negative, positive = parts["tally"] or (None,) * 4
+        count, nan, negative, positive = parts["totals"] or (None,) * 4
         return Summary(
             count=count,
             nan=nan,

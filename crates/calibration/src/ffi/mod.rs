@@ -81,8 +81,8 @@ fn count_shard<T: Element>(frame: &Frame<'_>, values: &[T]) -> Outcome<Vec<Keys>
         (frame.scalar(4)? as usize, frame.integer("channels")? as usize);
     let count_part = |(name, part): (String, &[T])| {
         let mut summary = count(part, sink.num_bins);
-        if let Some(tally) = &mut summary.tally {
-            tally.nan -= (part_size - unpadded) as u64;
+        if let Some(totals) = &mut summary.totals {
+            totals.nan -= (part_size - unpadded) as u64;
         }
         if let Some(axis) = axis {
             let own = channel_extremes(part, shape[axis], shape[axis + 1..].iter().product());

@@ -3,6 +3,7 @@
 //! It is held open, and all paths start from it. If it is deleted and made again for a later save,
 //! an earlier one that still runs cannot reach the new folder.
 
+use std::collections::{HashSet, VecDeque};
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::num::NonZero;
@@ -10,7 +11,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use byway_link::Result;
+use byway_protocol::Result;
 use rustix::fs::{self, Advice, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
@@ -107,25 +108,33 @@ impl Backend for Local {
 
     /// A link to a folder is listed as a file is, so that no walk goes round in a circle.
     fn list(&self, recursive: bool) -> io::Result<Vec<String>> {
-        let (mut keys, mut folders) = (Vec::new(), vec![String::new()]);
-        while let Some(folder) = folders.pop() {
-            for entry in fs::Dir::new(self.open_with(&format!("./{folder}"), OFlags::DIRECTORY)?)? {
+        let (mut keys, mut seen) = (Vec::new(), HashSet::new());
+        let mut folders = VecDeque::from([String::new()]);
+        while let Some(folder) = folders.pop_front() {
+            let opened = self.open_with(&format!("./{folder}"), OFlags::DIRECTORY)?;
+            let status = fs::fstat(&opened)?;
+            // A symbolic link may lead to a folder that has been listed.
+            if !seen.insert((status.st_dev, status.st_ino)) {
+                continue;
+            }
+            for entry in fs::Dir::new(opened)? {
                 let entry = entry?;
                 let key = match entry.file_name().to_str() {
                     Ok("." | "..") | Err(_) => continue,
                     Ok(name) => format!("{folder}{name}"),
                 };
-                let kind = match entry.file_type() {
-                    FileType::Unknown => FileType::from_raw_mode(
-                        fs::statat(&self.0, &key, AtFlags::SYMLINK_NOFOLLOW)?.st_mode,
-                    ),
-                    kind => kind,
-                };
-                match kind {
-                    FileType::Directory if recursive => folders.push(format!("{key}/")),
-                    FileType::Directory => {}
+                let is_folder = |status: fs::Stat| FileType::from_raw_mode(status.st_mode).is_dir();
+                match entry.file_type() {
+                    FileType::Directory => folders.push_front(format!("{key}/")),
+                    FileType::RegularFile => keys.push(key),
+                    _ if fs::statat(&self.0, &key, AtFlags::empty()).is_ok_and(is_folder) => {
+                        folders.push_back(format!("{key}/"))
+                    }
                     _ => keys.push(key),
                 }
+            }
+            if !recursive {
+                break;
             }
         }
         Ok(keys)

@@ -10,7 +10,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use byway_link::{Code, Error, Result};
+use byway_protocol::{Code, Error, Result};
 use parking_lot::Mutex;
 
 pub use self::remote::{S3Access, s3_access};

@@ -9,10 +9,9 @@ use byway_array::{ArraySpec, DeviceId};
 use byway_ifrt::proto::grpc_ifrt_service_server::{GrpcIfrtService, GrpcIfrtServiceServer};
 use byway_ifrt::proto::{self, Empty, HostBufferChunk, HostBufferName, ifrt_response};
 use byway_ifrt::{
-    Cluster, Device, ExecutableInfo, FIRST_SERVER_HANDLE, Handle, ProgramSource, Request,
-    Responder, Response, result_spec,
+    Cluster, Device, ExecutableInfo, ProgramSource, Request, Responder, Response, result_spec,
 };
-use byway_link::{CHUNK_BYTES, Error, Result, WorkerId};
+use byway_protocol::{CHUNK_BYTES, Error, FIRST_SERVER_HANDLE, Handle, Result, WorkerId};
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use rustc_hash::FxHashMap;
@@ -47,9 +46,9 @@ struct Session {
 
 impl Session {
     async fn answer(&mut self, wire: proto::IfrtRequest) -> proto::IfrtResponse {
-        let (ticket, request) = byway_ifrt::parse(wire);
+        let (reply_to, request) = byway_ifrt::parse(wire);
         let response = match request {
-            Request::Init => return self.init(ticket),
+            Request::Init => return self.init(reply_to),
             Request::Compile(source) => match self.compile(source) {
                 Ok(handle) => Ok(Response::Executable(handle, &self.executables[&handle].0)),
                 Err(error) => Err(error),
@@ -63,11 +62,11 @@ impl Session {
                 let named: Vec<_> = specs.into_iter().map(|s| (self.new_handle(), s)).collect();
                 self.sizes.extend(named.iter().map(|(handle, spec)| (*handle, size(spec))));
                 let status = run.wants_status.then(|| self.new_handle());
-                return self.responder.respond(ticket, Ok(Response::FirstRun(&named, status)));
+                return self.responder.respond(reply_to, Ok(Response::FirstRun(&named, status)));
             }
             request => self.take(request).await.map(|()| Response::Done),
         };
-        self.responder.respond(ticket, response)
+        self.responder.respond(reply_to, response)
     }
 
     /// Keeps only the sizes of arrays, which downloads need.
@@ -101,12 +100,12 @@ impl Session {
         Ok(())
     }
 
-    fn init(&mut self, ticket: byway_ifrt::Ticket) -> proto::IfrtResponse {
+    fn init(&mut self, reply_to: byway_ifrt::ReplyTo) -> proto::IfrtResponse {
         let device = Device { id: DeviceId(0), kind: "cpu".into(), worker: WorkerId(0), slice: 0 };
         let (platform, platform_version) = ("cpu".into(), "idle".into());
         let (devices, attributes) = (vec![device], Default::default());
         let cluster = Cluster { platform, platform_version, devices, attributes };
-        let mut answer = self.responder.respond(ticket, Ok(Response::Init(&cluster, 1)));
+        let mut answer = self.responder.respond(reply_to, Ok(Response::Init(&cluster, 1)));
         // Without byway's attributes the client package leaves the client as it is.
         if let Some(ifrt_response::Response::InitResponse(init)) = &mut answer.response {
             init.all_devices.iter_mut().for_each(|d| d.attributes = Some(Default::default()));

@@ -11,10 +11,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
-use byway_link::{
-    Address, Arrival, Command, DeviceInfo, Gate, Outbox, Query, Registration, Report, Role, Stats,
-    Team, Welcome, WorkerId, encode, encode_frame,
+use byway_protocol::{
+    Command, DeviceInfo, Registration, Report, Stats, Welcome, WorkerId, WorkerRequest, encode,
 };
+use byway_transport::{Address, Incoming, Listener, Outbox, Role, Team, encode_frame};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::task::JoinSet;
@@ -27,8 +27,8 @@ struct Worker {
     devices: u32,
 }
 
-async fn work(controller: &Address, slot: u32, devices: u32) -> byway_link::Result<Infallible> {
-    let (mut inbox, outbox) = byway_link::connect(controller, Role::Worker, None).await?;
+async fn work(controller: &Address, slot: u32, devices: u32) -> byway_protocol::Result<Infallible> {
+    let (mut inbox, outbox) = byway_transport::connect(controller, Role::Worker, None).await?;
     outbox.send(&Registration {
         slot: Some(WorkerId(slot)),
         former_slot: None,
@@ -39,15 +39,18 @@ async fn work(controller: &Address, slot: u32, devices: u32) -> byway_link::Resu
         is_advertised: true,
         engine: "idle".into(),
     });
-    let welcome = inbox.next::<byway_link::Result<Welcome>>().await?.message?;
-    let gate = Gate::open(&SocketAddr::new(welcome.ip, 0).into(), None, welcome.patience).await?;
-    outbox.send(&gate.address().port());
+    let welcome = inbox.next::<byway_protocol::Result<Welcome>>().await?.message?;
+    let listener =
+        Listener::open(&SocketAddr::new(welcome.ip, 0).into(), None, welcome.silence_timeout)
+            .await?;
+    outbox.send(&Report::Listening(listener.address().port()));
     let info = DeviceInfo { platform: "cpu".into(), kind: "cpu".into(), ..DeviceInfo::default() };
     outbox.send(&Report::Ready(Ok(info)));
     let worker = Arc::new(Worker { team: Team::new(outbox.clone(), None), outbox, devices });
     let host = worker.clone();
-    // Dropping the set closes the gate.
-    let _gate = JoinSet::from_iter([gate.serve(move |arrival| host.clone().follow(arrival))]);
+    // Dropping the set closes the listener.
+    let _listener =
+        JoinSet::from_iter([listener.serve(move |incoming| host.clone().follow(incoming))]);
     loop {
         let command = inbox.next().await?.message;
         if slot == 0 {
@@ -55,38 +58,39 @@ async fn work(controller: &Address, slot: u32, devices: u32) -> byway_link::Resu
             encode_frame(&command, 0, &mut frame);
             RECEIVED.fetch_add(frame.len() as u64, Relaxed);
         }
-        worker.team.take(command, |command| worker.obey(command))?;
+        worker.team.take(command, |command| worker.handle_command(command))?;
     }
 }
 
 impl Worker {
-    async fn follow(self: Arc<Self>, arrival: Arrival) {
-        let Arrival::Link(knock) = arrival else { return };
-        let Ok(stream) = knock.admit().await else { return };
-        let obey = |command: Option<_>| command.into_iter().for_each(|one| self.obey(one));
-        self.team.follow(stream.into_link(), obey).await;
+    async fn follow(self: Arc<Self>, incoming: Incoming) {
+        let Incoming::Link(handshake) = incoming else { return };
+        let Ok(stream) = handshake.admit().await else { return };
+        let handle_command =
+            |command: Option<_>| command.into_iter().for_each(|one| self.handle_command(one));
+        self.team.follow(stream.into_link(), handle_command).await;
     }
 
-    fn obey(&self, command: Command) {
+    fn handle_command(&self, command: Command) {
         let done = |op| self.team.answer(op, &Report::Done { op, micros: 0 }, &[]);
         match command {
             Command::Launch(launch) => done(launch.op),
             Command::Task(task) => done(task.op),
             Command::Probe(number) => self.outbox.send(&Report::Alive(number)),
-            Command::Query(number, query) => {
-                self.outbox.send(&Report::Reply(number, Ok(reply(query, self.devices))))
+            Command::Request(number, query) => {
+                self.outbox.send(&Report::Response(number, Ok(reply(query, self.devices))))
             }
             _ => {}
         }
     }
 }
 
-fn reply(query: Query, devices: u32) -> Bytes {
+fn reply(query: WorkerRequest, devices: u32) -> Bytes {
     match query {
-        Query::Stats => {
+        WorkerRequest::Stats => {
             encode(&Stats { device_bytes: vec![0; devices as usize], ..Stats::default() })
         }
-        Query::Compile(source) => {
+        WorkerRequest::Compile(source) => {
             encode(&byway_idle::describe(&source.module, source.devices.len()))
         }
         // The client package asks for a worker's environment.

@@ -4,7 +4,7 @@ use byway_array::{Shape, Tiling};
 use byway_ifrt::proto::named_sharding::{AxisRef, Dimension, Mesh, axis_ref, mesh};
 use byway_ifrt::proto::{NamedSharding, OpSharding};
 use byway_ifrt::tiling_from_hlo;
-use byway_link::Result;
+use byway_protocol::Result;
 use proptest::prelude::*;
 use prost::Message;
 

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use byway_ifrt::proto::device_assignment::ComputationDevice;
 use byway_ifrt::{ProgramSource, Request, proto};
-use byway_link::Callbacks;
+use byway_protocol::Callbacks;
 use proptest::prelude::*;
 use prost::{Message, encoding};
 
@@ -70,10 +70,10 @@ proptest! {
     fn paths_devices_and_callbacks_are_taken_out_and_the_rest_stays(
         [outer, build, debug] in prop::array::uniform3(unknown_fields()),
         (replicas, partitions) in (1..4i64, 1..4i64),
-        (mailbox, group, count) in any::<(u64, u64, u16)>(),
+        (queue, group, count) in any::<(u64, u64, u16)>(),
         overrides in Just(vec!["a", "b", "xla_dump_to", "cache_dir", "byway_callbacks"]).prop_shuffle(),
     ) {
-        let value = format!("{mailbox}:{group}:{count}");
+        let value = format!("{queue}:{group}:{count}");
         let entries = |names: &[&str]| names.iter().flat_map(|n| overriding(n, &value)).collect();
         let sent = options(
             &[entries(&overrides), outer.clone()].concat(),
@@ -82,7 +82,7 @@ proptest! {
         );
         let kept = options(&[outer, entries(&["a", "b"])].concat(), &build, &debug.repeat(2));
         let devices = (0..replicas).flat_map(|r| (0..partitions).map(move |p| (10 * r + p) as u32));
-        let callbacks = Some(Callbacks { mailbox, group, count: count.into() });
+        let callbacks = Some(Callbacks { queue, group, count: count.into() });
         let expected = (kept.into(), devices.collect(), replicas as u32, callbacks);
         prop_assert_eq!(filter(sent), Some(expected));
     }

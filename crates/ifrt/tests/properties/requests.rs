@@ -36,10 +36,10 @@ fn specs() -> impl Strategy<Value = ArraySpec> {
 /// A spec as a client hears of it when an executable first runs.
 fn encode(spec: &ArraySpec) -> proto::ArraySpec {
     let run = Some(Wire::LoadedExecutableExecuteRequest(Default::default()));
-    let (ticket, _) =
+    let (reply_to, _) =
         byway_ifrt::parse(proto::IfrtRequest { request_metadata: None, request: run });
     let results = [(Handle(1), Arc::new(spec.clone()))];
-    match Responder::default().respond(ticket, Ok(Response::FirstRun(&results, None))).response {
+    match Responder::default().respond(reply_to, Ok(Response::FirstRun(&results, None))).response {
         Some(WireResponse::LoadedExecutableExecuteResponse(mut response)) => {
             let proto::execute_response::Output { dtype, shape, sharding, .. } =
                 response.outputs.remove(0);

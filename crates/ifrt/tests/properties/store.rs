@@ -17,7 +17,7 @@ fn encoded(data: &[u8]) -> Vec<u8> {
     framed(&HostBufferChunk { data: data.to_vec().into() }.encode_to_vec())
 }
 
-fn read(body: &[u8], cuts: &[Index]) -> byway_link::Result<Vec<u8>> {
+fn read(body: &[u8], cuts: &[Index]) -> byway_protocol::Result<Vec<u8>> {
     let (mut rest, mut reader) = (Bytes::copy_from_slice(body), StoreBody::default());
     let mut data = Vec::new();
     for cut in cuts {

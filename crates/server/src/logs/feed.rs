@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use byway_link::{LogLine, WorkerId};
+use byway_protocol::{LogLine, WorkerId};
 use tokio::sync::watch;
 
 const MOST_BYTES: usize = 8 << 20;

@@ -8,7 +8,8 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use byway_link::{Address, LogLine, LogRequest, WorkerId};
+use byway_protocol::{LogLine, LogRequest, WorkerId};
+use byway_transport::Address;
 
 /// A file is set aside before it grows past this size.
 const FILE_BYTES: u64 = 4 << 20;

@@ -4,16 +4,16 @@ use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use byway_array::{ArraySpec, DeviceList};
-use byway_controller::{Array, Bodies, FeatureTask, WorkerSet};
+use byway_controller::{Bodies, Effect, FeatureTask, Plan, Value, WorkerSet};
 use byway_ifrt::ColocatedProgram;
-use byway_link::{
-    COLOCATED, ColocatedCall, ColocatedQuery, Error, Query, Result, SessionId, encode,
+use byway_protocol::{
+    COLOCATED, ColocatedCall, ColocatedRequest, Error, Result, SessionId, encode,
 };
 use parking_lot::Mutex;
 
-use crate::hub::{Hub, secret};
-use crate::plan::{Plan, Planner};
-use crate::script::Effect;
+use super::{Context, FinalStep, Planner};
+use crate::driver::Driver;
+use crate::state::secret;
 
 struct Function {
     name: Arc<str>,
@@ -35,7 +35,7 @@ type Kept = Mutex<Vec<Arc<Copies>>>;
 
 /// The function as the workers hold it. They drop it when its executable and all its runs are gone.
 struct Copies {
-    hub: Arc<Hub>,
+    driver: Driver,
     session: SessionId,
     id: u64,
     workers: WorkerSet,
@@ -43,21 +43,31 @@ struct Copies {
     holders: Mutex<Vec<u64>>,
 }
 
+/// One call under way.
+pub struct Call {
+    copies: Arc<Copies>,
+    /// The incarnations that it was sent to.
+    receivers: Vec<u64>,
+    _kept: Arc<Kept>,
+}
+
+impl Call {
+    /// Notes that its workers have the function.
+    pub fn succeed(self) {
+        *self.copies.holders.lock() = self.receivers;
+    }
+}
+
 pub fn compile(
-    hub: &Arc<Hub>,
+    driver: &Driver,
     session: SessionId,
     program: ColocatedProgram,
+    runs: Runs,
 ) -> Result<Box<dyn Planner>> {
     let ColocatedProgram { name, pickle, devices, inputs, outputs } = program;
-    let workers = hub.lock().controller.workers_of(&devices)?;
-    let copies = Arc::new(Copies {
-        hub: hub.clone(),
-        session,
-        id: secret(),
-        workers,
-        holders: Mutex::default(),
-    });
-    let runs = hub.lock().sessions.get(&session).map(|s| s.colocated.clone()).unwrap_or_default();
+    let workers = driver.update(|core| core.workers_of(&devices))?;
+    let (driver, holders) = (driver.clone(), Mutex::default());
+    let copies = Arc::new(Copies { driver, session, id: secret(), workers, holders });
     let outputs = outputs.into_iter().map(Arc::new).collect();
     Ok(Box::new(Function { name: name.into(), pickle, devices, inputs, outputs, copies, runs }))
 }
@@ -71,12 +81,8 @@ impl Planner for Function {
         self.devices.clone()
     }
 
-    fn effect(&self) -> Option<Effect> {
-        Some(Effect::Colocated)
-    }
-
-    fn plan(&self, plan: &mut Plan<'_>, args: Vec<Array>) -> Result<Vec<Array>> {
-        let fits = |(arg, wanted): (&Array, &ArraySpec)| {
+    fn plan(&self, context: Context<'_>, plan: &mut Plan, args: Vec<Value>) -> Result<FinalStep> {
+        let fits = |(arg, wanted): (&Value, &ArraySpec)| {
             let have = arg.spec();
             (have.devices(), have.dtype(), have.shape())
                 == (wanted.devices(), wanted.dtype(), wanted.shape())
@@ -86,12 +92,11 @@ impl Planner for Function {
         if args.len() != self.inputs.len() || !args.iter().zip(&self.inputs).all(fits) {
             return Err(Error::invalid(format!("the arguments are not those of {}", self.name)));
         }
-        let (copies, seats) = (self.copies.clone(), &plan.state.roster.seats);
-        let present: Vec<u64> =
-            copies.workers.iter().map(|w| seats[w.index()].incarnation).collect();
-        let pickle = (*copies.holders.lock() != present).then(|| self.pickle.clone());
-        let script = &plan.state.session(plan.session).script;
-        let (interrupts, logging) = (script.interrupts.count, script.logging.clone());
+        let (copies, slots) = (self.copies.clone(), context.core.controller().slots());
+        let receivers = Vec::from_iter(copies.workers.iter().map(|w| slots[w.index()].incarnation));
+        let pickle = (*copies.holders.lock() != receivers).then(|| self.pickle.clone());
+        let session = context.core.sessions.find(context.session)?;
+        let (interrupts, logging) = (session.interrupts, session.logging.clone());
         let body = encode(&ColocatedCall { function: copies.id, pickle, interrupts, logging });
         let task = FeatureTask {
             feature: COLOCATED.into(),
@@ -99,18 +104,14 @@ impl Planner for Function {
             bodies: Bodies::Shared(self.devices.clone(), body),
             inputs: args,
             outputs: self.outputs.clone(),
-            lane: Some(plan.stream),
+            lane: Some(context.stream),
         };
-        let outputs = plan.task(task)?;
-        let kept = Arc::<Kept>::default();
+        (plan.results, plan.effect) = (plan.task(task), Some(Effect::Colocated));
+        let _kept = Arc::<Kept>::default();
         let mut runs = self.runs.0.lock();
         runs.retain(|run| run.strong_count() > 0);
-        runs.push(Arc::downgrade(&kept));
-        plan.finish(|_, replies| async move {
-            drop(kept);
-            replies.map(|_| *copies.holders.lock() = present)
-        });
-        Ok(outputs)
+        runs.push(Arc::downgrade(&_kept));
+        Ok(FinalStep::Colocated(Call { copies, receivers, _kept }))
     }
 }
 
@@ -124,11 +125,11 @@ impl Drop for Function {
 
 impl Drop for Copies {
     fn drop(&mut self) {
-        let (hub, workers) = (self.hub.clone(), self.workers.clone());
-        let body = encode(&ColocatedQuery::Drop(self.session, self.id));
+        let (driver, workers) = (self.driver.clone(), self.workers.clone());
+        let body = encode(&ColocatedRequest::Drop(self.session, self.id));
         tokio::spawn(async move {
             for &worker in workers.iter() {
-                drop(hub.query(worker, Query::Feature(COLOCATED.into(), body.clone())));
+                drop(driver.ask_feature(worker, COLOCATED, body.clone()));
             }
         });
     }

@@ -4,46 +4,72 @@
 //! camelCase and snake_case, so all keys reach a plugin in snake_case.
 
 mod colocated;
-pub mod persistence;
+mod fence;
+mod persistence;
+mod planner;
 mod profile;
 mod reduction;
 mod reshard;
 
-use std::sync::Arc;
-
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use byway_array::{DeviceId, DeviceList};
-use byway_ifrt::Cluster;
-use byway_link::{Code, Error, Result};
+use byway_ifrt::{Cluster, ColocatedProgram};
+use byway_protocol::{Code, Error, Result, SessionId};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub use colocated::{Runs as ColocatedRuns, compile as compile_colocated};
+pub use self::colocated::Runs as ColocatedRuns;
+pub use self::planner::{Context, FinalStep, Planner};
+use crate::driver::Driver;
+use crate::observe::Tracer;
 
-use crate::hub::Hub;
-use crate::plan::Planner;
+#[derive(Clone)]
+pub struct Plugins {
+    driver: Driver,
+    tracer: Tracer,
+    committers: persistence::Committers,
+}
 
-pub fn compile(hub: &Arc<Hub>, cluster: &Arc<Cluster>, text: &[u8]) -> Result<Box<dyn Planner>> {
-    let program: Value = serde_json::from_slice(text)
-        .map_err(|error| Error::invalid(format!("a plugin program must be JSON: {error}")))?;
-    let entries = program.as_object().filter(|entries| entries.len() == 1);
-    let Some((key, request)) = entries.and_then(|entries| entries.iter().next()) else {
-        return Err(Error::invalid("a plugin program must be an object with one key"));
-    };
-    match snake_case(key).as_str() {
-        "profile_request" => profile::compile(hub, cluster, key, request),
-        "reduction_request" => reduction::compile(hub, parse(key, request)?),
-        "bulk_persistence_write_request" => persistence::save(parse(key, request)?),
-        "bulk_persistence_read_request" => persistence::restore(parse(key, request)?),
-        "persistence_write_request" => persistence::save(persistence::single(parse(key, request)?)),
-        "persistence_read_request" => {
-            persistence::restore(persistence::single(parse(key, request)?))
+impl Plugins {
+    pub fn new(driver: Driver, tracer: Tracer) -> Self {
+        Self { driver, tracer, committers: Default::default() }
+    }
+
+    pub fn compile_colocated(
+        &self,
+        session: SessionId,
+        program: ColocatedProgram,
+        runs: ColocatedRuns,
+    ) -> Result<Box<dyn Planner>> {
+        colocated::compile(&self.driver, session, program, runs)
+    }
+
+    pub fn compile(&self, cluster: &Cluster, text: &[u8]) -> Result<Box<dyn Planner>> {
+        let program: Value = serde_json::from_slice(text)
+            .map_err(|error| Error::invalid(format!("a plugin program must be JSON: {error}")))?;
+        let entries = program.as_object().filter(|entries| entries.len() == 1);
+        let Some((key, request)) = entries.and_then(|entries| entries.iter().next()) else {
+            return Err(Error::invalid("a plugin program must be an object with one key"));
+        };
+        match snake_case(key).as_str() {
+            "profile_request" => {
+                profile::compile(&self.driver, &self.tracer, cluster, key, request)
+            }
+            "reduction_request" => reduction::compile(&self.driver, parse(key, request)?),
+            "bulk_persistence_write_request" => self.committers.save(parse(key, request)?),
+            "bulk_persistence_read_request" => self.committers.restore(parse(key, request)?),
+            "persistence_write_request" => {
+                self.committers.save(persistence::single(parse(key, request)?))
+            }
+            "persistence_read_request" => {
+                self.committers.restore(persistence::single(parse(key, request)?))
+            }
+            "fence_request" => Ok(Box::new(fence::Fence)),
+            "reshard_request" => reshard::compile(parse(key, request)?),
+            _ => Err(Error::new(Code::Unimplemented, format!("byway has no plugin for {key:?}"))),
         }
-        "fence_request" => Ok(Box::new(crate::script::Fence)),
-        "reshard_request" => reshard::compile(parse(key, request)?),
-        _ => Err(Error::new(Code::Unimplemented, format!("byway has no plugin for {key:?}"))),
     }
 }
 

@@ -7,18 +7,17 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use bytes::Bytes;
 use byway_array::{ArraySpec, DType, DeviceList, MemoryKind, Shape, Sharding, Tiling};
-use byway_checkpoint::{FEATURE, Format, Placed, REPORT_BYTES, Source, Task, Work};
-use byway_controller::{Array, Bodies, FeatureTask};
+use byway_checkpoint::{CheckpointTask, FEATURE, Format, Placed, REPORT_BYTES, Source, Work};
+use byway_controller::{Bodies, Effect, FeatureTask, Plan, Value};
 use byway_ifrt::tiling_from_hlo;
-use byway_link::{Code, Error, Query, Result, WorkerId, encode};
+use byway_protocol::{Error, Result, Topology, WorkerId, encode};
+use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use super::{Devices, from_base64};
-use crate::hub::{Hub, secret};
-use crate::plan::{Plan, Planner};
+use super::{Context, Devices, FinalStep, Planner, from_base64};
+use crate::state::secret;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3600);
 
@@ -74,10 +73,11 @@ enum Direction {
 
 /// For each location that is being saved to, the one worker that commits there. It does so for one
 /// program at a time, so that none loses what another has added to the index.
-#[derive(Default)]
-pub struct Committers(FxHashMap<String, Weak<WorkerId>>);
+#[derive(Clone, Default)]
+pub struct Committers(Arc<Mutex<FxHashMap<String, Weak<WorkerId>>>>);
 
 struct Persistence {
+    committers: Committers,
     direction: Direction,
     location: String,
     timeout: Duration,
@@ -102,15 +102,11 @@ pub fn single(entry: Entry) -> Request {
     Request { entries: vec![entry], ..Request::default() }
 }
 
-pub fn save(request: Request) -> Result<Box<dyn Planner>> {
-    compile(Direction::Save, request)
-}
-
-pub fn restore(request: Request) -> Result<Box<dyn Planner>> {
-    compile(Direction::Restore, request)
-}
-
-fn compile(direction: Direction, request: Request) -> Result<Box<dyn Planner>> {
+fn compile(
+    direction: Direction,
+    request: Request,
+    committers: Committers,
+) -> Result<Box<dyn Planner>> {
     let Request { entries, format, source, report } = request;
     let first = entries.first().ok_or_else(|| Error::invalid("the request names no array"))?;
     if entries.iter().any(|entry| entry.b64_location != first.b64_location) {
@@ -122,6 +118,7 @@ fn compile(direction: Direction, request: Request) -> Result<Box<dyn Planner>> {
     let everywhere = entries.iter().flat_map(|entry| entry.devices.device_ids.iter().copied());
     let everywhere = Devices { device_ids: Vec::from_iter(BTreeSet::from_iter(everywhere)) };
     Ok(Box::new(Persistence {
+        committers,
         direction,
         location: text(&first.b64_location)?,
         timeout: timeouts.filter(|timeout| !timeout.is_zero()).min().unwrap_or(DEFAULT_TIMEOUT),
@@ -131,15 +128,6 @@ fn compile(direction: Direction, request: Request) -> Result<Box<dyn Planner>> {
         format,
         source,
     }))
-}
-
-/// Has a worker list the tensors of the safetensors model at a location.
-pub async fn describe(hub: &Hub, location: Bytes) -> Result<Bytes> {
-    let worker = hub.lock().roster.up().next();
-    let worker = worker.ok_or_else(|| Error::new(Code::Unavailable, "no worker is up"))?;
-    let what = format!("worker {worker} cannot read {}", String::from_utf8_lossy(&location));
-    let reply = hub.query(worker, Query::Feature(FEATURE.into(), location));
-    reply.await.map_err(|error| error.context(what))
 }
 
 fn text(base64: &str) -> Result<String> {
@@ -185,7 +173,7 @@ impl Entry {
 
 impl Item {
     /// Its type as the argument of a save, or else as the result of a restore.
-    fn spec(&self, arg: Option<&Array>) -> Result<Arc<ArraySpec>> {
+    fn spec(&self, arg: Option<&Value>) -> Result<Arc<ArraySpec>> {
         let given = arg.map(|arg| arg.spec());
         let dtype = given.map(|given| given.dtype()).or(self.dtype);
         let dtype = dtype.ok_or_else(|| Error::invalid("the request gives no dtype"))?;
@@ -201,8 +189,7 @@ impl Item {
         }
     }
 
-    fn place(&self, spec: &ArraySpec, plan: &Plan<'_>) -> Result<Placed> {
-        let topology = plan.state.controller.topology();
+    fn place(&self, spec: &ArraySpec, topology: &Topology) -> Result<Placed> {
         let shard = |(n, &device)| Some((spec.region(n)?, device, topology.worker(device)?));
         let shards = spec.devices().iter().enumerate().map(shard).collect::<Option<_>>();
         Ok(Placed {
@@ -218,11 +205,20 @@ impl Item {
 }
 
 impl Committers {
+    pub fn save(&self, request: Request) -> Result<Box<dyn Planner>> {
+        compile(Direction::Save, request, self.clone())
+    }
+
+    pub fn restore(&self, request: Request) -> Result<Box<dyn Planner>> {
+        compile(Direction::Restore, request, self.clone())
+    }
+
     /// The location's committer stays the same for as long as a result of this is held.
-    fn choose(&mut self, location: &str, candidate: WorkerId) -> Arc<WorkerId> {
-        self.0.retain(|_, committer| committer.strong_count() > 0);
-        let chosen = self.0.get(location).and_then(Weak::upgrade).unwrap_or(Arc::new(candidate));
-        self.0.insert(location.into(), Arc::downgrade(&chosen));
+    fn choose(&self, location: &str, candidate: WorkerId) -> Arc<WorkerId> {
+        let mut all = self.0.lock();
+        all.retain(|_, committer| committer.strong_count() > 0);
+        let chosen = all.get(location).and_then(Weak::upgrade).unwrap_or(Arc::new(candidate));
+        all.insert(location.into(), Arc::downgrade(&chosen));
         chosen
     }
 }
@@ -239,35 +235,32 @@ impl Planner for Persistence {
         self.devices.clone()
     }
 
-    fn effect(&self) -> Option<crate::script::Effect> {
-        matches!(self.direction, Direction::Save).then_some(crate::script::Effect::Save)
-    }
-
-    fn plan(&self, plan: &mut Plan<'_>, args: Vec<Array>) -> Result<Vec<Array>> {
-        self.queue(plan, args).map_err(|error| error.context(self.name()))
+    fn plan(&self, context: Context<'_>, plan: &mut Plan, args: Vec<Value>) -> Result<FinalStep> {
+        self.queue(context, plan, args).map_err(|error| error.context(self.name()))
     }
 }
 
 impl Persistence {
-    fn queue(&self, plan: &mut Plan<'_>, args: Vec<Array>) -> Result<Vec<Array>> {
+    fn queue(&self, context: Context<'_>, plan: &mut Plan, args: Vec<Value>) -> Result<FinalStep> {
         let saves = self.direction == Direction::Save;
         let wanted = if saves { self.arrays.len() } else { 0 };
         if args.len() != wanted {
             return Err(Error::invalid(format!("it takes {wanted} arrays, not {}", args.len())));
         }
+        let topology = context.core.controller().topology();
         let place = |(n, item): (usize, &Item)| {
             let placed =
-                item.spec(args.get(n)).and_then(|spec| Ok((item.place(&spec, plan)?, spec)));
+                item.spec(args.get(n)).and_then(|spec| Ok((item.place(&spec, topology)?, spec)));
             placed.map_err(|error| error.context(format_args!("array {:?}", item.name)))
         };
         let (arrays, specs): (Vec<_>, Vec<_>) =
             self.arrays.iter().enumerate().map(place).collect::<Result<_>>()?;
         let folder = self.location.trim_end_matches('/');
-        let first = plan.state.controller.workers_of(&self.devices)?[0];
-        let committer = saves.then(|| plan.state.committers.choose(folder, first));
+        let first = context.core.workers_of(&self.devices)?[0];
+        let committer = saves.then(|| self.committers.choose(folder, first));
         let body = |work| {
             let (location, report) = (self.location.clone(), self.report.is_some());
-            encode(&Task { location, timeout: self.timeout, report, work })
+            encode(&CheckpointTask { location, timeout: self.timeout, report, work })
         };
         let bodies = match &committer {
             Some(committer) => {
@@ -281,18 +274,15 @@ impl Persistence {
             }
         };
         let label = self.name();
-        let outputs = plan.task(FeatureTask {
+        plan.effect = saves.then_some(Effect::Save);
+        plan.results = plan.task(FeatureTask {
             feature: FEATURE.into(),
             label: label.as_str().into(),
             bodies: Bodies::Each(bodies),
             inputs: args,
             outputs: specs.into_iter().filter(|_| !saves).chain(self.report.clone()).collect(),
             lane: saves.then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one(folder)),
-        })?;
-        plan.finish(|_, replies| async move {
-            drop(committer);
-            replies.map(drop).map_err(|error| error.context(label))
         });
-        Ok(outputs)
+        Ok(FinalStep::Persistence { label, _committer: committer })
     }
 }

@@ -5,19 +5,18 @@ use std::path::Path;
 use std::sync::Arc;
 
 use byway_array::{ArraySpec, DType, DeviceList, MemoryKind, Shape, Sharding, Tiling};
-use byway_controller::{Array, Bodies, FeatureTask};
+use byway_controller::{Bodies, FeatureTask, Plan};
 use byway_ifrt::{Cluster, encode_strings};
-use byway_link::{Code, Error, Result, WorkerId};
 use byway_profile::{FEATURE, Folder, Options, Setting};
+use byway_protocol::{Code, Error, Result, WorkerId};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Devices, parse, snake_case};
-use crate::hub::Hub;
-use crate::plan::{Plan, Planner};
-use crate::profile::{Scope, Trace};
+use super::{Context, Devices, FinalStep, Planner, parse, snake_case};
+use crate::driver::Driver;
+use crate::observe::{Scope, Trace, Tracer};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -72,7 +71,8 @@ struct Program {
 }
 
 pub fn compile(
-    hub: &Arc<Hub>,
+    driver: &Driver,
+    tracer: &Tracer,
     cluster: &Cluster,
     key: &str,
     raw: &Value,
@@ -87,12 +87,12 @@ pub fn compile(
     let spec = Arc::new(ArraySpec::new(DType::String, Shape::new(vec![1])?, sharding)?);
     let result = request.xprof_trace_options.is_some().then_some(spec);
     let mut workers: Vec<WorkerId> = match &request.devices {
-        Some(devices) => hub.lock().controller.workers_of(&devices.list()?)?.to_vec(),
-        None => (0..hub.options.workers).map(WorkerId).collect(),
+        Some(devices) => driver.update(|core| core.workers_of(&devices.list()?))?.to_vec(),
+        None => (0..driver.options().cluster.workers).map(WorkerId).collect(),
     };
     if request.max_num_hosts > 0 {
-        let state = hub.lock();
-        workers.sort_by_key(|&worker| state.roster.outbox(worker).is_none());
+        let up = driver.up_workers();
+        workers.sort_by_key(|worker| up.binary_search(worker).is_err());
         workers.truncate(request.max_num_hosts as usize);
     }
     if request.max_duration_secs < 0.0 || request.trace_location.is_empty() {
@@ -111,7 +111,7 @@ pub fn compile(
     let run = xprof.trace_session_name.filter(|name| !name.is_empty());
     let scope = Scope { options, workers, has_controller: request.include_resource_managers, run };
     let (runs, queue) = mpsc::channel(2);
-    tokio::spawn(drive(hub.clone(), request.trace_location, scope, queue));
+    tokio::spawn(drive(tracer.clone(), request.trace_location, scope, queue));
     Ok(Box::new(Program { device, result, runs }))
 }
 
@@ -124,32 +124,37 @@ impl Planner for Program {
         self.device.clone()
     }
 
-    fn plan(&self, plan: &mut Plan<'_>, _args: Vec<Array>) -> Result<Vec<Array>> {
+    fn plan(
+        &self,
+        _: Context<'_>,
+        plan: &mut Plan,
+        _: Vec<byway_controller::Value>,
+    ) -> Result<FinalStep> {
         let (run, outcome) = oneshot::channel();
         let _ = self.runs.try_send(run);
-        let spent = |_| Error::new(Code::FailedPrecondition, "this program's trace has ended");
-        // The result may fail with its worker, and the other workers are traced all the same.
-        plan.finish(move |_, _| async move { outcome.await.map_err(spent)? });
-        let Some(result) = &self.result else { return Ok(Vec::new()) };
-        plan.task(FeatureTask {
-            feature: FEATURE.into(),
-            label: "profile".into(),
-            bodies: Bodies::Shared(self.device.clone(), encode_strings(vec![Default::default()])),
-            inputs: Vec::new(),
-            outputs: vec![result.clone()],
-            lane: None,
-        })
+        if let Some(result) = &self.result {
+            let body = encode_strings(vec![Default::default()]);
+            plan.results = plan.task(FeatureTask {
+                feature: FEATURE.into(),
+                label: "profile".into(),
+                bodies: Bodies::Shared(self.device.clone(), body),
+                inputs: Vec::new(),
+                outputs: vec![result.clone()],
+                lane: None,
+            });
+        }
+        Ok(FinalStep::Profile(outcome))
     }
 }
 
 /// The life of one program. If the client drops it, its trace ends and nothing is written.
-async fn drive(hub: Arc<Hub>, location: String, mut scope: Scope, mut runs: mpsc::Receiver<Run>) {
+async fn drive(tracer: Tracer, location: String, mut scope: Scope, mut runs: mpsc::Receiver<Run>) {
     let Some(first) = runs.recv().await else { return };
     let limit = scope.options.limit();
     let start = async {
         let folder = Folder::open(Path::new(&location), scope.run.take()).await?;
         scope.run = Some(folder.run().into());
-        Ok((folder, Trace::start(&hub, scope).await?))
+        Ok((folder, tracer.start(scope).await?))
     };
     let (folder, trace) = match start.await {
         Ok(started) => started,

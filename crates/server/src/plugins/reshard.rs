@@ -1,13 +1,12 @@
 //! `pathwaysutils.experimental.reshard`: moves each argument to another sharding.
 
 use byway_array::{ArraySpec, DeviceList, MemoryKind, Sharding};
-use byway_controller::Array;
+use byway_controller::{Plan, Value};
 use byway_ifrt::tiling_from_hlo;
-use byway_link::{Error, Result};
+use byway_protocol::{Error, Result};
 use serde::Deserialize;
 
-use super::{Devices, from_base64};
-use crate::plan::{Plan, Planner};
+use super::{Context, Devices, FinalStep, Planner, from_base64};
 
 #[derive(Deserialize)]
 pub struct Request {
@@ -54,18 +53,18 @@ impl Planner for Reshard {
         (0..self.targets.len() as u32).filter(|_| self.donate).collect()
     }
 
-    fn plan(&self, plan: &mut Plan<'_>, args: Vec<Array>) -> Result<Vec<Array>> {
+    fn plan(&self, _: Context<'_>, plan: &mut Plan, args: Vec<Value>) -> Result<FinalStep> {
         let (wanted, given) = (self.targets.len(), args.len());
         if wanted != given {
             return Err(Error::invalid(format!("this reshard takes {wanted} arrays, not {given}")));
         }
-        let reshard =
-            |(arg, (devices, memory, hlo)): (&Array, &(DeviceList, MemoryKind, Vec<u8>))| {
-                let (dtype, shape) = (arg.spec().dtype(), arg.spec().shape());
-                let tiling = tiling_from_hlo(hlo, shape, devices.len())?;
-                let sharding = Sharding { devices: devices.clone(), memory: *memory, tiling };
-                plan.reshard(arg, ArraySpec::new(dtype, shape.clone(), sharding)?)
-            };
-        args.iter().zip(&self.targets).map(reshard).collect()
+        for (arg, (devices, memory, hlo)) in args.into_iter().zip(&self.targets) {
+            let (dtype, shape) = (arg.spec().dtype(), arg.spec().shape().clone());
+            let tiling = tiling_from_hlo(hlo, &shape, devices.len())?;
+            let sharding = Sharding { devices: devices.clone(), memory: *memory, tiling };
+            let result = plan.reshard(arg, ArraySpec::new(dtype, shape, sharding)?);
+            plan.results.push(result);
+        }
+        Ok(FinalStep::None)
     }
 }

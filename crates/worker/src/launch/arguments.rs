@@ -1,29 +1,29 @@
-//! Turns slots into the arrays that an engine takes.
+//! Turns buffers into the arrays that an engine takes.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_array::{DeviceId, MemoryKind};
-use byway_link::{Port, Result};
+use byway_protocol::{Result, ShardLayout};
 
-use crate::meter::Meter;
-use crate::programs::Known;
-use crate::slot::{SETTLING, Slot};
-use crate::table::{Input, Picks, missing};
-use crate::{Engine, Handle};
+use crate::buffers::budget::MemoryBudget;
+use crate::buffers::buffer::{Buffer, SETTLING};
+use crate::buffers::table::{Input, Picks, missing};
+use crate::launch::programs::LoadedProgram;
+use crate::{Engine, EngineObject};
 
 /// One array for each parameter. A donated one is a copy if anyone else still needs its memory.
 /// Fails unless the budget has room for the launch and for all such copies.
 pub fn gather(
     engine: &Arc<dyn Engine>,
-    known: &Known,
+    known: &LoadedProgram,
     args: &[Input],
-    meter: &Meter,
+    budget: &MemoryBudget,
     drain: &dyn Fn(),
-) -> Result<Vec<Handle>> {
+) -> Result<Vec<EngineObject>> {
     let signature = &known.program.signature;
     let mut needed = known.growth;
-    meter.admit(needed)?;
+    budget.admit(needed)?;
     let mut donated = signature.donated.iter().peekable();
     let mut arrays = Vec::with_capacity(args.len());
     for ((arg, port), index) in args.iter().zip(&signature.parameters).zip(0..) {
@@ -31,22 +31,22 @@ pub fn gather(
             return Err(missing());
         }
         let is_donated = donated.next_if_eq(&&index).is_some();
-        let copied = meter.cost(&port.spec).saturating_mul(known.devices.len() as u64);
+        let copied = budget.cost(&port.spec).saturating_mul(known.devices.len() as u64);
         let mut admit_copy = |why: &str| {
             needed = needed.saturating_add(copied);
-            meter.admit(needed).map_err(|e| e.context(format_args!("argument {index} {why}")))
+            budget.admit(needed).map_err(|e| e.context(format_args!("argument {index} {why}")))
         };
-        arrays.push(if arg.shards().any(|(slot, _)| slot.port.layout != port.layout) {
+        arrays.push(if arg.shards().any(|(buffer, _)| buffer.port.layout != port.layout) {
             admit_copy("is copied into another layout")?;
             engine.import(port, &read(arg)?)?
         } else if !is_donated {
-            array(engine, port, arg, &|slot| slot.array(engine))?
+            array(engine, port, arg, &|buffer| buffer.array(engine))?
         } else if is_shared(arg) {
             admit_copy("is donated, but copied since a save or another array still needs it")?;
-            meter.count_duplicate(copied);
+            budget.count_duplicate(copied);
             duplicate(engine, port, arg)?
         } else {
-            array(engine, port, arg, &|slot| slot.donate(engine, drain))?
+            array(engine, port, arg, &|buffer| buffer.donate(engine, drain))?
         });
     }
     Ok(arrays)
@@ -54,14 +54,14 @@ pub fn gather(
 
 fn array(
     engine: &Arc<dyn Engine>,
-    port: &Port,
+    port: &ShardLayout,
     arg: &Input,
-    of: &dyn Fn(&Slot) -> Result<Handle>,
-) -> Result<Handle> {
+    of: &dyn Fn(&Buffer) -> Result<EngineObject>,
+) -> Result<EngineObject> {
     match &arg.0 {
-        Picks::Whole(slot) => of(slot),
+        Picks::Whole(buffer) => of(buffer),
         Picks::Some(picks) => {
-            let shards = picks.iter().map(|(slot, shard)| Ok((of(slot)?, *shard)));
+            let shards = picks.iter().map(|(buffer, shard)| Ok((of(buffer)?, *shard)));
             engine.assemble(&port.spec, &shards.collect::<Result<Vec<_>>>()?)
         }
     }
@@ -69,29 +69,30 @@ fn array(
 
 /// Bytes are copied straight into the engine. So is a result in host memory, which XLA's CPU
 /// client refuses to copy because its layout names a memory space.
-fn duplicate(engine: &Arc<dyn Engine>, port: &Port, arg: &Input) -> Result<Handle> {
+fn duplicate(engine: &Arc<dyn Engine>, port: &ShardLayout, arg: &Input) -> Result<EngineObject> {
     match port.spec.memory != MemoryKind::Device || arg.shards().all(|s| s.0.has_bytes()) {
         true => engine.import_writable(port, &read(arg)?, None),
-        false => engine.duplicate(&array(engine, port, arg, &|slot| slot.array(engine))?),
+        false => engine.duplicate(&array(engine, port, arg, &|buffer| buffer.array(engine))?),
     }
 }
 
 fn read(arg: &Input) -> Result<Vec<(DeviceId, Bytes)>> {
-    arg.shards().map(|(slot, shard)| Ok((slot.devices[shard], slot.read(shard)?))).collect()
+    arg.shards().map(|(buffer, shard)| Ok((buffer.devices[shard], buffer.read(shard)?))).collect()
 }
 
-/// Whether the table, a task, another argument or a reader of its bytes holds one of its slots,
+/// Whether the table, a task, another argument or a reader of its bytes holds one of its buffers,
 /// once the copies to the host that are due have been made. Blocks.
 fn is_shared(arg: &Input) -> bool {
-    let is_held = |slot: &Arc<Slot>, own: usize| slot.is_pinned() || Arc::strong_count(slot) > own;
+    let is_held =
+        |buffer: &Arc<Buffer>, own: usize| buffer.is_pinned() || Arc::strong_count(buffer) > own;
     let is_shared = || match &arg.0 {
-        Picks::Whole(slot) => is_held(slot, 1),
-        Picks::Some(picks) => picks.iter().any(|(slot, _)| {
-            is_held(slot, picks.iter().filter(|pick| Arc::ptr_eq(&pick.0, slot)).count())
+        Picks::Whole(buffer) => is_held(buffer, 1),
+        Picks::Some(picks) => picks.iter().any(|(buffer, _)| {
+            is_held(buffer, picks.iter().filter(|pick| Arc::ptr_eq(&pick.0, buffer)).count())
         }),
     };
     is_shared() && {
-        arg.shards().for_each(|(slot, _)| slot.finish_host_copies());
+        arg.shards().for_each(|(buffer, _)| buffer.finish_host_copies());
         let _settled = SETTLING.write();
         is_shared()
     }

@@ -10,9 +10,9 @@ use byway_array::DeviceId;
 use parking_lot::{Condvar, Mutex};
 use rustc_hash::FxHashMap;
 
-use crate::programs::Known;
-use crate::ticket::Ticket;
-use crate::{Engine, Handle, Platform, Uplink};
+use crate::launch::programs::LoadedProgram;
+use crate::reporter::Reporter;
+use crate::{Engine, EngineObject, Platform, Uplink};
 
 pub struct Completion {
     platform: Arc<dyn Platform>,
@@ -22,10 +22,10 @@ pub struct Completion {
 }
 
 struct Watched {
-    ticket: Arc<Ticket>,
-    program: Arc<Known>,
+    reporter: Arc<Reporter>,
+    program: Arc<LoadedProgram>,
     engine: Arc<dyn Engine>,
-    running: Handle,
+    running: EngineObject,
     began: Instant,
 }
 
@@ -34,19 +34,20 @@ impl Completion {
         Self { platform, uplink, lanes: Mutex::default(), unfinished: Arc::default() }
     }
 
-    /// Answers the ticket when the launch ends.
+    /// Answers the reporter when the launch ends.
     pub fn watch(
         &self,
-        ticket: Arc<Ticket>,
-        program: Arc<Known>,
+        reporter: Arc<Reporter>,
+        program: Arc<LoadedProgram>,
         engine: Arc<dyn Engine>,
-        running: Handle,
+        running: EngineObject,
         began: Instant,
     ) {
         *self.unfinished.0.lock() += 1;
         let mut lanes = self.lanes.lock();
         let lane = lanes.entry(program.devices[0]).or_insert_with(|| self.open_lane());
-        lane.send(Watched { ticket, program, engine, running, began }).expect("a lane never ends");
+        lane.send(Watched { reporter, program, engine, running, began })
+            .expect("a lane never ends");
     }
 
     /// Blocks until every watched launch has ended.
@@ -60,12 +61,14 @@ impl Completion {
         let (uplink, unfinished) = (self.uplink.clone(), self.unfinished.clone());
         spawn(&self.platform, "complete", move || {
             let mut previous = Instant::now();
-            for Watched { ticket, program, engine, running, began } in watched {
+            for Watched { reporter, program, engine, running, began } in watched {
                 let outcome = engine.wait(&running);
                 let began = began.max(std::mem::replace(&mut previous, Instant::now()));
                 match outcome {
-                    Ok(()) => _ = ticket.succeed(previous - began, &[]),
-                    Err(error) => ticket.fail(uplink.blame(&program.program.signature.name, error)),
+                    Ok(()) => _ = reporter.succeed(previous - began, &[]),
+                    Err(error) => {
+                        reporter.fail(uplink.blame(&program.program.signature.name, error))
+                    }
                 }
                 *unfinished.0.lock() -= 1;
                 unfinished.1.notify_all();

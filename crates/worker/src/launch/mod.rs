@@ -7,20 +7,23 @@
 
 mod arguments;
 mod completion;
+pub mod programs;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use byway_link::{Code, Epoch, Error, OpId, Result};
+use byway_protocol::{Code, Epoch, Error, OpId, Result};
 use parking_lot::{Condvar, Mutex};
 
-use crate::epochs::Epochs;
-use crate::programs::{Known, Programs};
-use crate::slot::Resident;
-use crate::table::{Input, Table};
-use crate::ticket::Ticket;
-use crate::{Engine, Handle, Uplink};
+use crate::buffers::buffer::Resident;
+use crate::buffers::table::{Input, Table};
+use crate::engine::epochs::Epochs;
+use crate::launch::programs::{LoadedProgram, Programs};
+use crate::reporter::Reporter;
+use crate::{Engine, EngineObject, Uplink};
 
 pub use completion::spawn;
 
@@ -35,7 +38,7 @@ const MOST_ABANDONED: u32 = 32;
 const FEW_RESULTS: usize = 4;
 
 /// Less memory than this is not worth waking the thread for, and is freed by the next check.
-const TIDIED_BYTES: u64 = 1 << 20;
+const GARBAGE_BYTES: u64 = 1 << 20;
 
 pub struct Launcher {
     pub epochs: Epochs,
@@ -48,10 +51,10 @@ pub struct Launcher {
 }
 
 pub struct Job {
-    pub ticket: Arc<Ticket>,
+    pub reporter: Arc<Reporter>,
     pub position: u64,
     pub epoch: Epoch,
-    pub program: Arc<Known>,
+    pub program: Arc<LoadedProgram>,
     pub args: Vec<Input>,
 }
 
@@ -59,7 +62,7 @@ pub struct Job {
 struct State {
     queue: VecDeque<Job>,
     /// The job that the thread has taken and not started.
-    preparing: Option<Arc<Ticket>>,
+    preparing: Option<Arc<Reporter>>,
     collective: Option<Collective>,
     /// Rises when the thread is abandoned.
     generation: u64,
@@ -70,16 +73,16 @@ struct State {
     /// The position through which the controller has recovered from failures.
     resumed: u64,
     least_epoch: Epoch,
-    needs_tidying: bool,
+    has_garbage: bool,
 }
 
 #[derive(Clone)]
 struct Collective {
-    ticket: Arc<Ticket>,
+    reporter: Arc<Reporter>,
     position: u64,
-    program: Arc<Known>,
+    program: Arc<LoadedProgram>,
     engine: Arc<dyn Engine>,
-    running: Option<Handle>,
+    running: Option<EngineObject>,
 }
 
 impl Launcher {
@@ -98,14 +101,14 @@ impl Launcher {
     }
 
     /// Has the engine free what was dropped, once the queue is empty.
-    pub fn tidy(&self) {
-        self.state.lock().needs_tidying = true;
+    pub fn collect_garbage(&self) {
+        self.state.lock().has_garbage = true;
     }
 
     pub fn flush(&self) {
         let state = self.state.lock();
-        let is_cluttered = || self.table.meter.take_released(TIDIED_BYTES);
-        if !state.queue.is_empty() || (state.needs_tidying && is_cluttered()) {
+        let is_cluttered = || self.table.budget.take_released(GARBAGE_BYTES);
+        if !state.queue.is_empty() || (state.has_garbage && is_cluttered()) {
             drop(state);
             self.wake.notify_all();
         }
@@ -114,9 +117,10 @@ impl Launcher {
     /// Fails a launch that has not started. One that has is left to end, or to be aborted.
     pub fn cancel(&self, op: OpId, error: &Error) {
         let state = self.state.lock();
-        let mut tickets = state.preparing.iter().chain(state.queue.iter().map(|job| &job.ticket));
-        if let Some(ticket) = tickets.find(|ticket| ticket.op == op) {
-            ticket.fail(error.clone());
+        let mut reporters =
+            state.preparing.iter().chain(state.queue.iter().map(|job| &job.reporter));
+        if let Some(reporter) = reporters.find(|reporter| reporter.op == op) {
+            reporter.fail(error.clone());
         }
     }
 
@@ -126,7 +130,7 @@ impl Launcher {
         if let Some(stuck) = state.collective.take() {
             let aborted =
                 Error::new(Code::Aborted, "an earlier program on the same workers failed");
-            stuck.ticket.fail(self.uplink.blame(&stuck.program.program.signature.name, aborted));
+            stuck.reporter.fail(self.uplink.blame(&stuck.program.program.signature.name, aborted));
             state.failed = stuck.position;
             state.generation += 1;
             state.abandoned += 1;
@@ -160,9 +164,9 @@ impl Launcher {
     fn work(&self, generation: u64) {
         loop {
             let job = self.next_job();
-            let (ticket, position) = (job.ticket.clone(), job.position);
+            let (reporter, position) = (job.reporter.clone(), job.position);
             if !job.program.program.signature.collective {
-                self.run_local(job).unwrap_or_else(|error| ticket.fail(error));
+                self.run_local(job).unwrap_or_else(|error| reporter.fail(error));
                 continue;
             }
             let outcome = self.run_collective(job);
@@ -170,13 +174,13 @@ impl Launcher {
             if state.generation != generation {
                 state.abandoned -= 1;
                 drop(state);
-                return self.epochs.platform.tidy();
+                return self.epochs.platform.collect_garbage();
             }
             let finished = state.collective.take();
             match outcome {
-                Ok(busy) if ticket.succeed(busy, &[]) => {}
+                Ok(busy) if reporter.succeed(busy, &[]) => {}
                 outcome => {
-                    outcome.err().into_iter().for_each(|error| ticket.fail(error));
+                    outcome.err().into_iter().for_each(|error| reporter.fail(error));
                     state.failed = position;
                 }
             }
@@ -192,31 +196,35 @@ impl Launcher {
             if state.failed <= state.resumed
                 && let Some(job) = state.queue.pop_front()
             {
-                state.preparing = Some(job.ticket.clone());
+                state.preparing = Some(job.reporter.clone());
                 return job;
             }
-            if std::mem::take(&mut state.needs_tidying) {
-                parking_lot::MutexGuard::unlocked(&mut state, || self.epochs.platform.tidy());
+            if std::mem::take(&mut state.has_garbage) {
+                parking_lot::MutexGuard::unlocked(&mut state, || {
+                    self.epochs.platform.collect_garbage()
+                });
             } else {
                 self.wake.wait(&mut state);
             }
         }
     }
 
-    fn run_local(&self, job: Job) -> Result<()> {
+    fn run_local(&self, mut job: Job) -> Result<()> {
         wait_for_arguments(&job, false)?;
         let engine = self.epochs.engine();
         let (program, args) = self.prepare(&engine, &job)?;
         let began = Instant::now();
-        match self.launch(&engine, &job, &program, args)? {
-            None => _ = job.ticket.succeed(began.elapsed(), &[]),
-            Some(running) => self.completion.watch(job.ticket, job.program, engine, running, began),
+        match self.launch(&engine, &mut job, &program, args)? {
+            None => _ = job.reporter.succeed(began.elapsed(), &[]),
+            Some(running) => {
+                self.completion.watch(job.reporter, job.program, engine, running, began)
+            }
         }
         Ok(())
     }
 
     /// Returns how long the launch ran.
-    fn run_collective(&self, job: Job) -> Result<Duration> {
+    fn run_collective(&self, mut job: Job) -> Result<Duration> {
         self.completion.drain();
         wait_for_arguments(&job, true)?;
         let (engine, program, args) = loop {
@@ -225,13 +233,13 @@ impl Launcher {
             let engine = self.epochs.engine();
             let (program, args) = self.prepare(&engine, &job)?;
             let mut state = self.state.lock();
-            if job.ticket.is_answered() {
+            if job.reporter.is_answered() {
                 return Err(cancelled());
             }
             if state.least_epoch == least {
                 state.preparing = None;
                 state.collective = Some(Collective {
-                    ticket: job.ticket.clone(),
+                    reporter: job.reporter.clone(),
                     position: job.position,
                     program: job.program.clone(),
                     engine: engine.clone(),
@@ -241,7 +249,7 @@ impl Launcher {
             }
         };
         let began = Instant::now();
-        if let Some(running) = self.launch(&engine, &job, &program, args)? {
+        if let Some(running) = self.launch(&engine, &mut job, &program, args)? {
             if let Some(own) =
                 self.state.lock().collective.as_mut().filter(|c| c.position == job.position)
             {
@@ -256,15 +264,19 @@ impl Launcher {
         self.epochs.reach(epoch, &self.table, &self.programs)
     }
 
-    fn prepare(&self, engine: &Arc<dyn Engine>, job: &Job) -> Result<(Handle, Vec<Handle>)> {
+    fn prepare(
+        &self,
+        engine: &Arc<dyn Engine>,
+        job: &Job,
+    ) -> Result<(EngineObject, Vec<EngineObject>)> {
         let drain = || {
             self.completion.drain();
-            self.epochs.platform.tidy();
+            self.epochs.platform.collect_garbage();
         };
         let prepare = || {
             let program = self.programs.load(engine, &job.program)?;
             let args =
-                arguments::gather(engine, &job.program, &job.args, &self.table.meter, &drain)?;
+                arguments::gather(engine, &job.program, &job.args, &self.table.budget, &drain)?;
             Ok((program, args))
         };
         prepare().map_err(|error| self.blame(job, error))
@@ -273,26 +285,28 @@ impl Launcher {
     fn launch(
         &self,
         engine: &Arc<dyn Engine>,
-        job: &Job,
-        program: &Handle,
-        args: Vec<Handle>,
-    ) -> Result<Option<Handle>> {
+        job: &mut Job,
+        program: &EngineObject,
+        args: Vec<EngineObject>,
+    ) -> Result<Option<EngineObject>> {
         byway_spans::enter(
-            job.ticket.op.0,
+            job.reporter.op.0,
             byway_spans::Track::Launch,
             &job.program.program.signature.name,
         );
         let started = engine.launch(program, &args, launch_id(job.position));
+        // Before the results are charged, or the budget would count a donated argument twice.
+        job.args.clear();
         let started = started.map_err(|error| self.blame(job, error))?;
         // A collective launch may yet be failed by another worker, which its readers must learn.
         let is_final = started.running.is_none()
             && started.results.len() <= FEW_RESULTS
             && !job.program.program.signature.collective;
-        for (slot, array) in job.ticket.outputs.iter().zip(started.results) {
+        for (buffer, array) in job.reporter.outputs.iter().zip(started.results) {
             let resident = Resident { engine: engine.clone(), array };
-            match slot.upgrade() {
-                Some(slot) if is_final => slot.finish(resident),
-                Some(slot) => slot.start(resident),
+            match buffer.upgrade() {
+                Some(buffer) if is_final => buffer.finish(resident),
+                Some(buffer) => buffer.start(resident),
                 None => {}
             }
         }
@@ -309,28 +323,28 @@ impl Launcher {
         let mut seen = 0;
         loop {
             std::thread::sleep(CHECK_EVERY);
-            if self.state.lock().needs_tidying {
+            if self.state.lock().has_garbage {
                 self.wake.notify_all();
             }
             let Some(collective) = self.state.lock().collective.clone() else { continue };
-            let Collective { ticket, position, program, engine, running } = collective;
+            let Collective { reporter, position, program, engine, running } = collective;
             if std::mem::replace(&mut seen, position) == position
                 && let Err(error) = engine.check(running.as_ref())
             {
-                ticket.fail(self.uplink.blame(&program.program.signature.name, error));
+                reporter.fail(self.uplink.blame(&program.program.signature.name, error));
             }
         }
     }
 }
 
 fn wait_for_arguments(job: &Job, finished: bool) -> Result<()> {
-    for (slot, _) in job.args.iter().flat_map(Input::shards) {
-        if job.ticket.is_answered() {
+    for (buffer, _) in job.args.iter().flat_map(Input::shards) {
+        if job.reporter.is_answered() {
             break;
         }
-        slot.wait(finished)?;
+        buffer.wait(finished)?;
     }
-    if job.ticket.is_answered() { Err(cancelled()) } else { Ok(()) }
+    if job.reporter.is_answered() { Err(cancelled()) } else { Ok(()) }
 }
 
 fn cancelled() -> Error {

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::sync::Arc;
 
-use byway_link::AlignedBuf;
+use byway_transport::AlignedBuf;
 use futures_util::TryStreamExt;
 use object_store::GetOptions;
 use parking_lot::Mutex;

@@ -15,7 +15,7 @@ use std::io::{self, ErrorKind};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use byway_link::{Error, Result};
+use byway_protocol::{Error, Result};
 use futures_util::TryStreamExt;
 use object_store::ObjectStoreExt;
 use object_store::path::Path;

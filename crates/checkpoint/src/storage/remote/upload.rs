@@ -3,7 +3,7 @@
 use std::io;
 
 use bytes::Bytes;
-use byway_link::AlignedBuf;
+use byway_transport::AlignedBuf;
 use object_store::multipart::PartId;
 use object_store::{MultipartId, ObjectStoreExt};
 use tokio::sync::{SemaphorePermit, mpsc};

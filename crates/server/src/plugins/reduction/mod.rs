@@ -2,8 +2,6 @@
 //!
 //! All is scheduled when the program is compiled, so a run only queues the tasks.
 
-mod deadline;
-mod parties;
 mod request;
 
 use std::collections::BTreeMap;
@@ -13,21 +11,18 @@ use std::time::Duration;
 use bytes::Bytes;
 use byway_array::{ArraySpec, DeviceList};
 use byway_collectives::{FEATURE, Scheduler};
-use byway_controller::{Array, Bodies, FeatureTask};
-use byway_ifrt::Regroup;
-use byway_link::{Error, Result, WorkerId, encode};
+use byway_controller::{Bodies, FeatureTask, Plan, Value, WorkerGroups};
+use byway_protocol::{Error, Result, WorkerId, encode};
 
-use self::parties::Parties;
 pub use self::request::Request;
-use crate::hub::Hub;
-use crate::plan::{Plan, Planner};
+use super::{Context, FinalStep, Planner};
+use crate::driver::Driver;
 
 struct Reduction {
-    hub: Arc<Hub>,
     /// The client wants all arguments to have as many shards as these are devices. If the sources
     /// differ in that, this is one device, and each shard is an argument.
     devices: DeviceList,
-    parties: Arc<Parties>,
+    groups: Arc<WorkerGroups>,
     packs: Vec<Pack>,
     timeout: Option<Duration>,
 }
@@ -39,8 +34,8 @@ struct Pack {
     bodies: BTreeMap<WorkerId, Bytes>,
 }
 
-pub fn compile(hub: &Arc<Hub>, request: Request) -> Result<Box<dyn Planner>> {
-    let topology = hub.lock().controller.topology().clone();
+pub fn compile(driver: &Driver, request: Request) -> Result<Box<dyn Planner>> {
+    let topology = driver.read(|core| core.controller().topology().clone());
     let arithmetic = request.arithmetic();
     let mut scheduler = Scheduler::new(&topology, &arithmetic);
     let (mut packs, mut specs) = (Vec::new(), Default::default());
@@ -61,54 +56,44 @@ pub fn compile(hub: &Arc<Hub>, request: Request) -> Result<Box<dyn Planner>> {
         true => first.clone(),
         false => DeviceList::single(first[0]),
     };
-    let (parties, timeout) = (Arc::new(request.parties(&topology)?), request.timeout());
-    Ok(Box::new(Reduction { hub: hub.clone(), devices, parties, packs, timeout }))
+    let (groups, timeout) = (Arc::new(request.groups(&topology)?), request.timeout());
+    Ok(Box::new(Reduction { devices, groups, packs, timeout }))
 }
 
 impl Planner for Reduction {
     fn name(&self) -> String {
-        self.parties.call.to_string()
+        self.groups.call.to_string()
     }
 
     fn devices(&self) -> DeviceList {
         self.devices.clone()
     }
 
-    fn plan(&self, plan: &mut Plan<'_>, args: Vec<Array>) -> Result<Vec<Array>> {
+    fn plan(&self, _: Context<'_>, plan: &mut Plan, args: Vec<Value>) -> Result<FinalStep> {
         let inputs = self.inputs(plan, args)?;
-        let watch = self.timeout.map(|timeout| {
-            let places = self.packs.iter().flat_map(|pack| &pack.inputs).map(|input| input.1);
-            let inputs = places.zip(inputs.iter().flatten());
-            deadline::Watch::new(plan.state, timeout, self.parties.clone(), inputs)
+        plan.groups = Some(self.groups.clone());
+        plan.timeout = self.timeout.map(|timeout| {
+            let groups = self.packs.iter().flat_map(|pack| &pack.inputs).map(|input| input.1);
+            (timeout, groups.zip(inputs.iter().flatten().cloned()).collect())
         });
-        let (mut ops, mut results) = (Vec::new(), Vec::new());
         for (pack, inputs) in self.packs.iter().zip(inputs) {
-            let (op, outputs) = plan.state.controller.run_feature(
-                plan.session,
-                FeatureTask {
-                    feature: FEATURE.into(),
-                    label: self.parties.call.clone(),
-                    bodies: Bodies::Each(pack.bodies.clone()),
-                    inputs,
-                    outputs: pack.outputs.clone(),
-                    lane: None,
-                },
-            )?;
-            let parties = self.parties.clone();
-            plan.state.controller.explain(op, Box::new(move |error| parties.explain(error)));
-            ops.push(op);
-            results.extend(outputs);
+            let outputs = plan.task(FeatureTask {
+                feature: FEATURE.into(),
+                label: self.groups.call.clone(),
+                bodies: Bodies::Each(pack.bodies.clone()),
+                inputs,
+                outputs: pack.outputs.clone(),
+                lane: None,
+            });
+            plan.results.extend(outputs);
         }
-        if let Some(watch) = watch {
-            watch.start(self.hub.clone(), plan.state, ops);
-        }
-        Ok(results)
+        Ok(FinalStep::None)
     }
 }
 
 impl Reduction {
     /// The inputs of each pack.
-    fn inputs(&self, plan: &mut Plan<'_>, args: Vec<Array>) -> Result<Vec<Vec<Array>>> {
+    fn inputs(&self, plan: &mut Plan, args: Vec<Value>) -> Result<Vec<Vec<Value>>> {
         let misfit = || Error::invalid(format!("the arguments are not those of {}", self.name()));
         let mut args = args.into_iter();
         let mut take = |wanted: &ArraySpec| {
@@ -116,9 +101,8 @@ impl Reduction {
             let array = if count == self.devices.len() {
                 args.next()
             } else {
-                let shards: Vec<_> = args.by_ref().take(count).collect();
-                let whole = Regroup::Assemble(wanted.shape().clone(), wanted.sharding().clone());
-                plan.state.controller.regroup(plan.session, &shards, whole)?.pop()
+                let shards = args.by_ref().take(count).collect();
+                Some(plan.assemble(shards, wanted.shape(), wanted.sharding())?)
             };
             array.filter(|array| fits(array.spec(), wanted)).ok_or_else(misfit)
         };

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use byway_array::{ArraySpec, DType, MemoryKind, Shape, Sharding};
 use byway_collectives::{Arithmetic, Leaf};
+use byway_controller::WorkerGroups;
 use byway_ifrt::tiling_from_hlo;
-use byway_link::{Error, Result, Topology};
+use byway_protocol::{Error, Result, Topology};
 use serde::Deserialize;
 
-use super::parties::Parties;
 use crate::plugins::{Devices, from_base64};
 
 #[derive(Deserialize)]
@@ -100,12 +100,12 @@ impl Request {
         })
     }
 
-    pub fn parties(&self, topology: &Topology) -> Result<Parties> {
+    pub fn groups(&self, topology: &Topology) -> Result<WorkerGroups> {
         let party = |place: &Place| {
             let devices = place.devices.list()?;
             Ok((place.party.clone(), devices.iter().filter_map(|&d| topology.worker(d)).collect()))
         };
         let places = self.places.iter().map(party).collect::<Result<_>>()?;
-        Ok(Parties { call: self.call.as_str().into(), places })
+        Ok(WorkerGroups { call: self.call.as_str().into(), groups: places })
     }
 }

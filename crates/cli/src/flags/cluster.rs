@@ -1,0 +1,90 @@
+//! The flags that describe a cluster.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use byway_server::{Config, Limits};
+use clap::{Args, value_parser};
+
+use super::seconds;
+
+/// XLA numbers a process's CPU devices within a block of this size.
+pub const MAX_DEVICES: i64 = 2048;
+const MAX_WORKERS: i64 = 65_536;
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Cluster")]
+pub struct Cluster {
+    /// How many worker processes
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_WORKERS))]
+    pub workers: u32,
+    /// How many devices each worker has [default: 1, or an equal share of the machine's GPUs]
+    #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..=MAX_DEVICES))]
+    pub devices_per_worker: Option<u32>,
+    /// Into how many equal slices the workers are grouped
+    #[arg(long, value_name = "S", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    pub slices: u32,
+    /// The kind of device: cpu, cuda, or the name or path of another PJRT plugin
+    #[arg(long, default_value = "cpu")]
+    pub platform: String,
+    /// The most that one worker's arrays may take, such as 16GiB [default: an equal share of 90%
+    /// of the machine's memory]
+    #[arg(long, value_name = "SIZE", value_parser = crate::flags::memory::parse)]
+    pub memory_per_worker: Option<u64>,
+    /// Set a variable in the workers' environment; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
+    pub worker_env: Vec<(String, String)>,
+    /// A worker that is silent for this long is lost
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
+    pub heartbeat_timeout: Duration,
+    /// A worker that is not up this long after its start is ended
+    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
+    pub start_timeout: Duration,
+    /// Say what a program waits for once it has taken this long
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    pub stall_warning: Duration,
+    /// Fail a program that has taken this long [default: never]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    pub launch_deadline: Option<Duration>,
+    /// Fail a callback that its client leaves unanswered this long while other clients wait
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+    pub client_timeout: Duration,
+    /// How many replacements in a row may fail to come up; 0 never replaces a worker
+    #[arg(long, value_name = "N", default_value_t = 5)]
+    pub max_restarts: u32,
+    /// Send commands through one worker in every N; 1 sends to each directly [default: 1 below 64
+    /// workers, and then about the root of their number]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(byway_server::LARGEST_TEAM)))]
+    pub team_size: Option<u32>,
+}
+
+impl Cluster {
+    pub fn check(&self) -> Result<()> {
+        let Self { workers, slices, .. } = self;
+        ensure!(
+            workers.is_multiple_of(*slices),
+            "--slices {slices} does not divide --workers {workers}"
+        );
+        Ok(())
+    }
+
+    pub fn config(&self) -> Config {
+        Config {
+            workers: self.workers,
+            slices: self.slices,
+            team_size: self.team_size,
+            heartbeat_timeout: self.heartbeat_timeout,
+            stall_warning: self.stall_warning,
+            launch_deadline: self.launch_deadline,
+            client_timeout: self.client_timeout,
+            limits: Limits::default(),
+            nonce: getrandom::u64().expect("the system has no source of randomness"),
+        }
+    }
+}
+
+fn assignment(text: &str) -> Result<(String, String), String> {
+    let (name, value) =
+        text.split_once('=').filter(|parts| !parts.0.is_empty()).ok_or("expected NAME=VALUE")?;
+    Ok((name.into(), value.into()))
+}

@@ -1,0 +1,120 @@
+//! All that a controller can want done.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use byway_array::ArraySpec;
+use byway_protocol::{
+    CallbackMessage, CallbackQueueId, Command, Error, Handle, OpId, Result, SessionId, Welcome,
+    WorkerId,
+};
+
+#[cfg(doc)]
+use crate::{Controller, Event};
+use crate::{Incarnation, RequestId, TeamDelivery, WorkerSet};
+
+/// The output of [`Controller::poll`]. Actions must be carried out in their order.
+#[derive(Debug)]
+pub enum Action {
+    /// Write this to each of these workers.
+    Send(WorkerSet, Command),
+    /// Write this to some workers by way of their leaders, and to the rest directly.
+    Relay {
+        /// The command.
+        command: Command,
+        /// The teams that get it as a shared command.
+        teams: Vec<TeamDelivery>,
+        /// The workers that get it as it is.
+        direct: Vec<WorkerId>,
+    },
+    /// Write what has been left for later to these workers now.
+    Flush(Vec<WorkerId>),
+    /// Tell a worker that has joined its place in the cluster.
+    Welcome(Welcome),
+    /// Answer the request with this number of a worker, if it is still connected.
+    Answer(Incarnation, u64, Result<Bytes>),
+    /// Answer a request of the caller's.
+    Respond(RequestId, Result<Response>),
+    /// Send each of these host buffers to its workers, as the parts of an upload in this order.
+    /// Each ends in [`Event::PartSent`] or [`Event::UploadFailed`].
+    Feed(SessionId, OpId, Vec<(Handle, WorkerSet)>),
+    /// Take these host buffers from the client, and throw them away.
+    Discard(SessionId, Vec<Handle>),
+    /// Put this in a client's callback queue.
+    Callback(CallbackQueueId, CallbackMessage),
+    /// A worker has come or gone. The connection of one that is lost must be closed.
+    Membership(MembershipChange),
+    /// Tell the operator.
+    Warn(String),
+}
+
+/// A change in who the workers are.
+#[derive(Debug, Clone)]
+pub enum MembershipChange {
+    /// A process on this host has taken this slot.
+    Joined(WorkerId, String),
+    /// This worker can take work.
+    Up(WorkerId),
+    /// Every slot has had a worker that was up, so clients can be served from now on.
+    Formed,
+    /// A process is no longer a worker.
+    Lost {
+        /// Its slot.
+        worker: WorkerId,
+        /// Its process id.
+        pid: u32,
+        /// Why.
+        cause: String,
+        /// What everything that needed it fails with.
+        error: Error,
+        /// Whether it had come up.
+        was_up: bool,
+    },
+}
+
+/// What a request is answered with.
+#[derive(Debug, PartialEq)]
+pub enum Response {
+    /// It has succeeded.
+    Done,
+    /// The process has this slot.
+    Joined(Incarnation),
+    /// Whether the array was deleted or donated.
+    Deleted(bool),
+    /// The handle of the new executable.
+    Loaded(Handle),
+    /// The run is queued.
+    Started {
+        /// Its last op.
+        op: Option<OpId>,
+        /// The handles of its results, if the client has left the choice to the controller.
+        handles: Option<Box<NewHandles>>,
+    },
+    /// The download is queued.
+    Downloading {
+        /// Its op.
+        op: OpId,
+        /// Whether it is small and waits for at most one brief program.
+        is_imminent: bool,
+    },
+    /// For each task of a plan, the replies of its workers that were not empty.
+    Replies(Vec<Vec<Bytes>>),
+    /// A number.
+    Count(u64),
+    /// The wait for a script's effects is over.
+    Finished {
+        /// How many have not ended.
+        unfinished: usize,
+        /// The errors of colocated calls that the client has not been sent.
+        errors: Vec<String>,
+    },
+}
+
+/// What the controller has named for the first run of an executable.
+#[derive(Debug, PartialEq)]
+pub struct NewHandles {
+    /// The results.
+    pub results: Vec<(Handle, Arc<ArraySpec>)>,
+    /// The run's status.
+    pub status: Option<Handle>,
+}

@@ -1,0 +1,61 @@
+//! What a controller is told before it starts.
+
+use std::time::Duration;
+
+use crate::liveness::SILENT_BEATS;
+
+/// The shape of a cluster, and its timeouts.
+#[derive(Debug, Clone)]
+pub struct Config {
+    /// How many workers make the cluster.
+    pub workers: u32,
+    /// Into how many equal slices they are grouped.
+    pub slices: u32,
+    /// How many workers are reached through one leader, if not the usual number.
+    pub team_size: Option<u32>,
+    /// A worker that is silent for this long is lost.
+    pub heartbeat_timeout: Duration,
+    /// A launch that has been first in line for this long is reported as stalled.
+    pub stall_warning: Duration,
+    /// A launch that has been first in line for this long fails.
+    pub launch_deadline: Option<Duration>,
+    /// A callback fails if its client has not answered for this long while other clients wait.
+    pub client_timeout: Duration,
+    /// How far work may run ahead.
+    pub limits: Limits,
+    /// A random number, which tells this cluster's relayed commands from another's.
+    pub nonce: u64,
+}
+
+/// How far the controller lets work run ahead.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    /// The unfinished ops at which a session counts as full.
+    pub session_ops: usize,
+    /// The estimated work that a worker may have queued, in microseconds. It is also about how long
+    /// one session's launch waits behind those of another.
+    pub window_micros: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { session_ops: 1024, window_micros: 30_000 }
+    }
+}
+
+impl Config {
+    /// How long a connection to another machine may be silent. The heartbeats give up first, since
+    /// they can say which worker is to blame.
+    pub fn silence_timeout(&self) -> Duration {
+        (3 * self.heartbeat_timeout).max(Duration::from_secs(10))
+    }
+
+    /// The slice that a worker belongs to.
+    pub fn slice(&self, worker: byway_protocol::WorkerId) -> u32 {
+        worker.0 / (self.workers / self.slices)
+    }
+
+    pub(crate) fn heartbeat_interval(&self) -> Duration {
+        self.heartbeat_timeout / SILENT_BEATS
+    }
+}

@@ -1,0 +1,44 @@
+//! How a worker gets a slot in a cluster.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Epoch, Topology, WorkerId};
+
+/// What a worker tells the controller when it joins.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Registration {
+    /// The slot that it wants, or `None` for any free one.
+    pub slot: Option<WorkerId>,
+    /// The slot that it had before it lost its controller, which it would like again.
+    pub former_slot: Option<WorkerId>,
+    /// How many devices it has.
+    pub devices: u32,
+    /// The name of its machine.
+    pub host: String,
+    /// Its process id there.
+    pub pid: u32,
+    /// The address that its peers are to use. For one on loopback the controller may know better.
+    pub ip: IpAddr,
+    /// Whether its user has chosen that address.
+    pub is_advertised: bool,
+    /// What executes its programs, such as `jaxlib 0.12.1 cpu`. All workers must agree.
+    pub engine: String,
+}
+
+/// The controller's answer to a [`Registration`], once every slot has been filled.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Welcome {
+    /// The worker's slot.
+    pub worker: WorkerId,
+    /// The whole cluster.
+    pub topology: Topology,
+    /// The epoch in which it starts.
+    pub epoch: Epoch,
+    /// The address on which it is to listen.
+    pub ip: IpAddr,
+    /// How long a connection to another machine may be silent.
+    pub silence_timeout: Duration,
+}

@@ -1,0 +1,118 @@
+//! What a worker says to the controller.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    CallbackQueueId, Counters, Epoch, Error, Members, OpId, ReadToken, Result, SessionId, WorkerId,
+};
+#[cfg(doc)]
+use crate::{Command, Lead};
+
+/// From a worker to the controller.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Report {
+    /// It listens for its peers on this port. Always the first report.
+    Listening(u16),
+    /// The engine is up, or could not be made. The worker is sent no work before this.
+    Ready(Result<DeviceInfo>),
+    /// The worker's share of an op is complete. A task's reply is the payload.
+    Done {
+        /// The op.
+        op: OpId,
+        /// How long a launch kept its devices busy.
+        micros: u32,
+    },
+    /// The worker's share of an op has failed.
+    Failed(OpId, Error),
+    /// Answers a [`Command::Probe`].
+    Alive(u64),
+    /// A download of this many bytes can be pulled. A small one is the payload instead.
+    Offer(OpId, u64),
+    /// The payload is the next stretch of a download.
+    Chunk(OpId),
+    /// Answers the [`Command::Request`] with this number.
+    Response(u64, Result<Bytes>),
+    /// Asks for a [`Command::Response`] with this number.
+    Request(u64, ControllerRequest),
+    /// An offered download lies at this address until it is pulled or declined.
+    Lent(OpId, Box<ReadToken>, usize),
+    /// A leader has links to these members now.
+    Reaches {
+        /// That of its [`Lead`].
+        term: u64,
+        /// The members.
+        members: Members,
+    },
+    /// These members of a leader's team are done with a launch. Each says so too, but later.
+    Gathered {
+        /// The launch.
+        op: OpId,
+        /// The members.
+        members: Members,
+        /// The longest that it kept one of them busy.
+        micros: u32,
+    },
+}
+
+/// What a worker can ask of the controller.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum ControllerRequest {
+    /// Enters a value in an epoch's rendezvous store.
+    Put(Epoch, String, Bytes),
+    /// Waits for a value in an epoch's rendezvous store.
+    Get(Epoch, String),
+    /// The `SocketAddr` of another worker.
+    Locate(WorkerId),
+    /// Permission to make the state that a session knows by this number. It fails with `DATA_LOSS`
+    /// if a predecessor had made it, so that nothing silently starts afresh.
+    Claim(SessionId, u64),
+    /// Takes lines that a session's code has printed.
+    Print(SessionId, Vec<String>),
+    /// The list of each [`Import`](crate::Import) that is wanted now.
+    Imports,
+    /// Runs one of a program's Python callbacks in its client.
+    Callback {
+        /// The client's callback queue.
+        queue: CallbackQueueId,
+        /// The call, in a form that only the engine and the client package know.
+        body: Bytes,
+    },
+}
+
+/// How a worker's engine describes its devices.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct DeviceInfo {
+    /// The platform whose lowering rules JAX must use, such as `cpu`.
+    pub platform: String,
+    /// The platform's version, as the engine states it.
+    pub platform_version: String,
+    /// The kind of each of its devices.
+    pub kind: String,
+    /// Whatever else changes the code that it compiles: flags, and the features of the processor.
+    pub target: String,
+    /// What programs read from its devices, such as `compute_capability`.
+    pub attributes: Vec<(String, Attribute)>,
+}
+
+/// The value of a device's attribute.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Attribute {
+    /// A string.
+    Text(String),
+    /// An integer.
+    Number(i64),
+}
+
+/// A worker's present state.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Stats {
+    /// The bytes of the shards on each of its devices.
+    pub device_bytes: Vec<u64>,
+    /// The most bytes that it will hold.
+    pub bytes_limit: u64,
+    /// Launches that were aborted and whose threads have not come back.
+    pub abandoned: u32,
+    /// What it has counted since it started.
+    pub counters: Counters,
+}

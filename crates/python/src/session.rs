@@ -1,0 +1,127 @@
+//! Requests about one JAX session, from any thread. They never wait behind that session.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use byway_protocol::{AdminRequest, CallbackQueueId, SessionRequest};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use serde::de::DeserializeOwned;
+
+use crate::connection::Connection;
+
+const IDLE_CONNECTIONS: usize = 4;
+
+/// It does not keep its JAX backend alive.
+#[pyclass(frozen, module = "byway._native")]
+pub struct Session {
+    #[pyo3(get)]
+    address: String,
+    #[pyo3(get)]
+    secret: u64,
+    idle: Mutex<Vec<Connection>>,
+}
+
+type Files<'py> = Vec<(Bound<'py, PyBytes>, Bound<'py, PyBytes>)>;
+
+impl Session {
+    fn call<T: DeserializeOwned + Send>(
+        &self,
+        py: Python<'_>,
+        request: SessionRequest,
+    ) -> PyResult<T> {
+        let idle = self.idle.lock().pop();
+        let connection = idle.map_or_else(|| Connection::new(py, &self.address, None), Ok)?;
+        let reply = connection.call(py, AdminRequest::Session(self.secret, request))?;
+        let mut idle = self.idle.lock();
+        if idle.len() < IDLE_CONNECTIONS {
+            idle.push(connection);
+        }
+        Ok(reply)
+    }
+}
+
+#[pymethods]
+impl Session {
+    #[new]
+    fn new(address: String, secret: u64) -> Self {
+        Self { address, secret, idle: Mutex::default() }
+    }
+
+    fn attach(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, SessionRequest::Attach(std::process::id()))
+    }
+
+    fn grant(&self, py: Python<'_>, stream: u64) -> PyResult<u64> {
+        self.call(py, SessionRequest::Grant(stream))
+    }
+
+    #[pyo3(signature = (seconds = None, stream = None))]
+    fn finish(
+        &self,
+        py: Python<'_>,
+        seconds: Option<u64>,
+        stream: Option<u64>,
+    ) -> PyResult<(usize, Vec<String>)> {
+        self.call(py, SessionRequest::Finish { timeout: seconds.map(Duration::from_secs), stream })
+    }
+
+    fn set_logging(&self, py: Python<'_>, levels: &[u8]) -> PyResult<()> {
+        self.call(py, SessionRequest::SetLogging(Bytes::copy_from_slice(levels)))
+    }
+
+    fn drain_output(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, SessionRequest::DrainOutput)
+    }
+
+    fn serve_modules(&self, py: Python<'_>, queue: u64) -> PyResult<()> {
+        self.call(py, SessionRequest::ServeModules(CallbackQueueId(queue)))
+    }
+
+    fn import_on_workers(&self, py: Python<'_>, request: &[u8]) -> PyResult<()> {
+        self.call(py, SessionRequest::Import(Bytes::copy_from_slice(request)))
+    }
+
+    fn cancel_compiles(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, SessionRequest::CancelCompiles)
+    }
+
+    fn mark(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, SessionRequest::Mark)
+    }
+
+    #[pyo3(signature = (seconds = None))]
+    fn settle(&self, py: Python<'_>, seconds: Option<u64>) -> PyResult<u64> {
+        self.call(py, SessionRequest::Settle(seconds.map(Duration::from_secs)))
+    }
+
+    fn interrupt(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, SessionRequest::Interrupt)
+    }
+
+    fn environment<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        Ok(PyBytes::new(py, &self.call::<Bytes>(py, SessionRequest::Environment)?))
+    }
+
+    #[pyo3(signature = (known = None))]
+    fn membership(&self, py: Python<'_>, known: Option<u64>) -> PyResult<(u64, bool)> {
+        self.call(py, SessionRequest::Membership(known))
+    }
+
+    fn dump<'py>(
+        &self,
+        py: Python<'py>,
+        module: &[u8],
+        options: &[u8],
+        flags: Vec<(String, String)>,
+    ) -> PyResult<Files<'py>> {
+        let [module, options] = [module, options].map(Bytes::copy_from_slice);
+        let files: Vec<(Bytes, Bytes)> =
+            self.call(py, SessionRequest::Dump { module, options, flags })?;
+        Ok(files
+            .iter()
+            .map(|(name, file)| (PyBytes::new(py, name), PyBytes::new(py, file)))
+            .collect())
+    }
+}

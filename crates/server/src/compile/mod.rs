@@ -1,0 +1,105 @@
+//! One worker compiles each XLA program, and all run the code that it made.
+
+mod cache;
+mod disk;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use byway_array::{ArraySpec, DeviceList};
+use byway_ifrt::{ExecutableInfo, result_spec};
+use byway_protocol::{
+    Callbacks, Code, Compiled, Inspection, Program, ProgramCounts, Result, VERSION, WorkerId,
+    WorkerRequest, XlaSource, decode, encode,
+};
+
+use self::cache::{Cache, Digest};
+use crate::driver::Driver;
+
+#[derive(Clone)]
+pub struct Compiler {
+    driver: Driver,
+    cache: Arc<Cache>,
+}
+
+/// What the client is told of a program, what the workers load, and the types of its results.
+type Made = (ExecutableInfo, Arc<Program>, Arc<[Arc<ArraySpec>]>);
+
+impl Compiler {
+    pub fn new(driver: Driver) -> Self {
+        Self { cache: Arc::new(Cache::new(driver.options().cache_dir.clone())), driver }
+    }
+
+    pub fn counts(&self) -> ProgramCounts {
+        self.cache.counts()
+    }
+
+    pub async fn compile(&self, source: XlaSource, callbacks: Option<Callbacks>) -> Result<Made> {
+        let span = byway_spans::scope(byway_spans::Track::Compile, || "compile".into());
+        let (source, compiled) = match self.find_or_compile(source.clone()).await {
+            // Only once more, in case it is the program that ends workers.
+            Err(error) if error.code == Code::DataLoss => self.find_or_compile(source).await?,
+            outcome => outcome?,
+        };
+        span.rename(|| format!("compile {}", compiled.signature.name));
+        let (signature, devices) = (compiled.signature.clone(), source.devices.clone());
+        let sharding = |n: usize| compiled.result_shardings.as_ref().and_then(|all| all.get(n));
+        let results = signature.results.iter().enumerate();
+        let results =
+            results.map(|(n, one)| result_spec(&one.spec, sharding(n), &devices).map(Arc::new));
+        let results = results.collect::<Result<_>>()?;
+        let (name, donated) = (signature.name.clone(), signature.donated.clone());
+        let program = Program { source, binary: compiled.binary.clone(), signature, callbacks };
+        let info = ExecutableInfo { name, devices, compiled: Some(compiled), donated };
+        Ok((info, Arc::new(program), results))
+    }
+
+    pub async fn inspect(&self, program: Arc<Program>) -> Result<Inspection> {
+        let ask = || async {
+            let worker = self.choose(&program.source.devices)?;
+            self.driver.ask(worker, WorkerRequest::Inspect(program.clone())).await
+        };
+        match ask().await {
+            Err(error) if error.code == Code::DataLoss => decode(&ask().await?),
+            reply => decode(&reply?),
+        }
+    }
+
+    async fn find_or_compile(&self, mut source: XlaSource) -> Result<(XlaSource, Arc<Compiled>)> {
+        let worker = self.choose(&source.devices)?;
+        source.digest = self.digest(worker, &source);
+        let request = || WorkerRequest::Compile(Box::new(source.clone()));
+        let compile = async { self.driver.ask(worker, request()).await };
+        let compiled = self.cache.find_or(source.digest, compile).await?;
+        Ok((source, compiled))
+    }
+
+    /// The least busy worker of these devices. If all are down any other will do, since a probe of
+    /// a lost slice must compile and fail only when it runs.
+    fn choose(&self, devices: &DeviceList) -> Result<WorkerId> {
+        self.driver.update(|core| {
+            let own = core.workers_of(devices)?;
+            let cost = |worker: &WorkerId| {
+                let open = core.links.find(*worker).map(|(_, link)| link.open_requests());
+                (own.binary_search(worker).is_err(), open)
+            };
+            Ok(core.controller().up_workers().min_by_key(cost).unwrap_or(own[0]))
+        })
+    }
+
+    /// Covers the program, and all that could change the code which this worker makes of it.
+    fn digest(&self, worker: WorkerId, source: &XlaSource) -> Digest {
+        let setting = self.driver.read(|core| {
+            let (slot, topology) =
+                (&core.controller().slots()[worker.index()], core.controller().topology());
+            let engine = slot.registration.as_ref().map(|registration| &registration.engine);
+            encode(&(VERSION, engine, &slot.info, topology, &source.devices, source.replicas))
+        });
+        let mut hasher = blake3::Hasher::new();
+        for part in [&setting, &source.options, &source.module] {
+            hasher.update(&part.len().to_le_bytes()).update(part);
+        }
+        hasher.finalize().into()
+    }
+}

@@ -1,0 +1,163 @@
+//! Carries out the controller's actions.
+
+use byway_controller::{Action, Event, MembershipChange, Request, Response};
+use byway_ifrt::Response as Answer;
+use byway_protocol::{Command, Error, Handle, OpId, Result, SessionId, Welcome};
+use byway_spans::Track;
+use tokio::sync::oneshot;
+
+use super::{Caller, Core, Waiter};
+use crate::state::downloads::Offer;
+use crate::state::uploads::{Meeting, Route};
+
+impl Core {
+    pub(super) fn carry_out(&mut self, action: Action) {
+        if let Action::Send(_, Command::Launch(launch))
+        | Action::Relay { command: Command::Launch(launch), .. } = &action
+        {
+            byway_spans::advance(launch.op.0, Track::Launch);
+        }
+        match action {
+            Action::Send(workers, command) => self.links.send(&workers, &command, &[]),
+            Action::Relay { command, teams, direct } => {
+                self.links.relay(&teams, &command);
+                self.links.send(&direct, &command, &[]);
+            }
+            Action::Flush(workers) => self.links.flush(&workers),
+            Action::Welcome(welcome) => {
+                let outbox = self.links.outbox(welcome.worker).expect("it has just joined");
+                outbox.send(&Ok::<Welcome, Error>(welcome));
+            }
+            Action::Answer(worker, number, answer) => {
+                let link = self.links.current(worker);
+                link.into_iter()
+                    .for_each(|l| l.outbox.send(&Command::Response(number, answer.clone())));
+            }
+            Action::Respond(id, result) => {
+                let waiter = self.waiters.remove(&id).expect("a request gets one response");
+                self.hand_to(waiter, result);
+            }
+            Action::Feed(session, op, parts) => {
+                for ((host_buffer, workers), part) in parts.into_iter().zip(0..) {
+                    self.call_for(session, host_buffer, Some(Route { op, part, workers }));
+                }
+            }
+            Action::Discard(session, host_buffers) => self.discard(session, host_buffers),
+            Action::Callback(queue, message) => self.callbacks.post(queue, message),
+            Action::Membership(change) => self.note(change),
+            Action::Warn(message) => tracing::warn!("{message}"),
+        }
+    }
+
+    /// Takes host buffers only to throw them away, since a refusal would end the client's session.
+    pub fn discard(&mut self, session: SessionId, host_buffers: Vec<Handle>) {
+        host_buffers.into_iter().for_each(|handle| self.call_for(session, handle, None));
+    }
+
+    /// Sends a small host buffer to its workers.
+    pub fn send_part(&mut self, route: &Route, bytes: &[u8]) {
+        self.counters.relayed_bytes += bytes.len() as u64;
+        self.links.send(&route.workers, &route.chunk(bytes.len() as u64), bytes);
+        self.handle(Event::PartSent(route.op));
+    }
+
+    /// Drops an offer that the client has taken or no longer wants.
+    pub fn forget_download(&mut self, session: SessionId, host_buffer: Handle) {
+        let Ok(own) = self.sessions.find(session) else { return };
+        own.offers.forget(host_buffer).into_iter().for_each(|offer| offer.decline(&self.links));
+        own.announce_offers();
+    }
+
+    fn call_for(&mut self, session: SessionId, handle: Handle, route: Option<Route>) {
+        let Ok(session) = self.sessions.find(session) else { return };
+        match session.uploads.call_for(handle, route) {
+            Meeting::Pending => {}
+            Meeting::Met(route, bytes) => self.send_part(&route, &bytes),
+            Meeting::Clash(route) => {
+                let error = Error::invalid(format!("host buffer {handle} is used twice"));
+                self.handle(Event::UploadFailed(route.op, error));
+            }
+        }
+    }
+
+    fn hand_to(&mut self, waiter: Waiter, result: Result<Response>) {
+        match (waiter, result) {
+            (Waiter::Nobody, _) => {}
+            (Waiter::Task(task), result) => drop(task.send(result)),
+            (Waiter::Join(link, task), Ok(Response::Joined(worker))) => {
+                self.links.add(worker, *link);
+                let _ = task.send(Ok(worker));
+            }
+            (Waiter::Join(_, task), result) => drop(task.send(Err(result.expect_err("refused")))),
+            (Waiter::TracedLaunch(caller, name), result) => {
+                if let Ok(Response::Started { op: Some(op), .. }) = result {
+                    byway_spans::enter(op.0, Track::Queue, &name);
+                    self.request(caller.session, Request::WaitForOp(op), Waiter::EndOfSpan(op));
+                }
+                self.answer(caller, result);
+            }
+            (Waiter::EndOfSpan(op), _) => byway_spans::leave(op.0),
+            (Waiter::Download(caller, handle), Ok(Response::Downloading { op, is_imminent })) => {
+                self.await_offer(caller, handle, op, is_imminent)
+            }
+            (Waiter::Offer(caller, handle, op), result) => {
+                match self.downloads.finish(op, result.map(drop), &self.links) {
+                    Ok(offer) => self.offer(caller, handle, offer),
+                    Err(error) => self.respond(caller, Err(error)),
+                }
+            }
+            (Waiter::Lookup(op, lookup), result) => {
+                let offer = self.downloads.finish(op, result.map(drop), &self.links);
+                if let Err(Ok(unwanted)) = lookup.send(offer) {
+                    unwanted.decline(&self.links);
+                }
+            }
+            (Waiter::Client(caller) | Waiter::Download(caller, _), result) => {
+                self.answer(caller, result)
+            }
+        }
+    }
+
+    fn answer(&mut self, caller: Caller, result: Result<Response>) {
+        let answer = match &result {
+            Ok(Response::Started { handles: Some(new), .. }) => {
+                Ok(Answer::FirstRun(&new.results, new.status))
+            }
+            Ok(Response::Deleted(is_deleted)) => Ok(Answer::Deleted(*is_deleted)),
+            Ok(_) => Ok(Answer::Done),
+            Err(error) => Err(error.clone()),
+        };
+        self.respond(caller, answer);
+    }
+
+    /// If the offer is imminent the client is told at once, so that its lookup is set up meanwhile.
+    /// A lookup holds one of its threads, and has no room for a long error, so no other is.
+    fn await_offer(&mut self, caller: Caller, handle: Handle, op: OpId, is_imminent: bool) {
+        self.downloads.expect(op);
+        let waiter = if is_imminent {
+            let (lookup, offer) = oneshot::channel();
+            self.offer(caller, handle, Offer::Imminent(offer));
+            Waiter::Lookup(op, lookup)
+        } else {
+            Waiter::Offer(caller, handle, op)
+        };
+        self.request(caller.session, Request::WaitForOp(op), waiter);
+    }
+
+    fn offer(&mut self, caller: Caller, handle: Handle, offer: Offer) {
+        let Ok(own) = self.sessions.find(caller.session) else { return offer.decline(&self.links) };
+        let displaced = own.offers.add(handle, caller.reply_to, offer);
+        displaced.into_iter().for_each(|offer| offer.decline(&self.links));
+        own.announce_offers();
+    }
+
+    fn note(&mut self, change: MembershipChange) {
+        if let MembershipChange::Lost { worker, pid, cause, error, .. } = &change {
+            self.links.remove(*worker, error);
+            self.downloads.lose(*worker, error);
+            self.counters.note_loss(error);
+            self.logs.note_loss(*worker, *pid, cause);
+        }
+        self.membership.announce(change, &self.controller);
+    }
+}

@@ -1,0 +1,18 @@
+//! Shows what the cluster does: the status, its page and metrics, and traces.
+
+mod metrics;
+mod status;
+mod trace;
+pub mod web;
+
+pub use self::trace::{Scope, Trace, Tracer};
+use crate::compile::Compiler;
+use crate::driver::Driver;
+
+/// All that has something to show.
+#[derive(Clone)]
+pub struct Observer {
+    pub driver: Driver,
+    pub compiler: Compiler,
+    pub tracer: Tracer,
+}

@@ -1,0 +1,161 @@
+//! The sending half of each worker's connection, and the requests that it has yet to answer.
+
+use bytes::Bytes;
+use byway_controller::{Incarnation, TeamDelivery};
+use byway_protocol::{
+    Command, Error, HEARTBEAT, INLINE_BYTES, Result, Shared, Stats, WorkerId, WorkerRequest,
+    decode, encode,
+};
+use byway_transport::{Outbox, encode_frame};
+use rustc_hash::FxHashMap;
+use tokio::sync::oneshot;
+
+pub struct Links {
+    /// By slot, each with the number of its incarnation.
+    links: Vec<Option<(u64, Link)>>,
+    last_request: u64,
+    frame: Vec<u8>,
+}
+
+pub struct Link {
+    pub outbox: Outbox,
+    pub pid: u32,
+    /// The newest that it has sent.
+    pub stats: Stats,
+    /// Whether it may be able to read this process's memory.
+    pub is_same_host: bool,
+    requests: FxHashMap<u64, oneshot::Sender<Result<Bytes>>>,
+    /// Dropping it ends the task that reads the connection.
+    _reader: oneshot::Sender<()>,
+}
+
+/// A worker that waits for the answer to one of its requests.
+pub struct Asker {
+    outbox: Outbox,
+    number: u64,
+}
+
+impl Asker {
+    pub fn new(outbox: Outbox, number: u64) -> Self {
+        Self { outbox, number }
+    }
+
+    pub fn answer(self, answer: Result<Bytes>) {
+        self.outbox.send(&Command::Response(self.number, answer));
+    }
+}
+
+impl Link {
+    pub fn new(outbox: Outbox, pid: u32, is_same_host: bool, _reader: oneshot::Sender<()>) -> Self {
+        let (stats, requests) = Default::default();
+        Self { outbox, pid, stats, is_same_host, requests, _reader }
+    }
+
+    pub fn responded(&mut self, number: u64, response: Result<Bytes>) {
+        match (self.requests.remove(&number), response) {
+            (Some(task), response) => drop(task.send(response)),
+            (None, Ok(stats)) if number == HEARTBEAT => {
+                self.stats = decode(&stats).unwrap_or_default()
+            }
+            (None, _) => {}
+        }
+    }
+
+    pub fn open_requests(&self) -> usize {
+        self.requests.len()
+    }
+}
+
+impl Links {
+    pub fn new(workers: u32) -> Self {
+        Self { links: (0..workers).map(|_| None).collect(), last_request: 0, frame: Vec::new() }
+    }
+
+    pub fn add(&mut self, of: Incarnation, link: Link) {
+        self.links[of.worker.index()] = Some((of.number, link));
+    }
+
+    /// Closes a worker's connection, and fails the requests that it has not answered.
+    pub fn remove(&mut self, worker: WorkerId, error: &Error) {
+        if let Some((_, link)) = self.links[worker.index()].take() {
+            link.outbox.abort();
+            link.requests.into_values().for_each(|task| drop(task.send(Err(error.clone()))));
+        }
+    }
+
+    pub fn find(&self, worker: WorkerId) -> Option<(Incarnation, &Link)> {
+        let (number, link) = self.links[worker.index()].as_ref()?;
+        Some((Incarnation { worker, number: *number }, link))
+    }
+
+    /// The link to a process, if it is still a worker.
+    pub fn current(&mut self, of: Incarnation) -> Option<&mut Link> {
+        let (number, link) = self.links[of.worker.index()].as_mut()?;
+        (*number == of.number).then_some(link)
+    }
+
+    pub fn outbox(&self, worker: WorkerId) -> Option<&Outbox> {
+        self.links[worker.index()].as_ref().map(|(_, link)| &link.outbox)
+    }
+
+    /// Sends a worker a command that need not keep its order with the controller's.
+    pub fn tell(&self, to: Incarnation, command: &Command) {
+        let link = self.find(to.worker).filter(|(current, _)| *current == to);
+        link.into_iter().for_each(|(_, link)| link.outbox.send(command));
+    }
+
+    pub fn request(
+        &mut self,
+        to: WorkerId,
+        request: WorkerRequest,
+    ) -> oneshot::Receiver<Result<Bytes>> {
+        let (sender, response) = oneshot::channel();
+        if let Some((_, link)) = &mut self.links[to.index()] {
+            self.last_request += 1;
+            link.requests.insert(self.last_request, sender);
+            link.outbox.send(&Command::Request(self.last_request, request));
+        }
+        response
+    }
+
+    /// Encodes a command once for all these workers.
+    pub fn send(&mut self, workers: &[WorkerId], command: &Command, payload: &[u8]) {
+        if workers.is_empty() {
+            return;
+        }
+        self.frame.clear();
+        encode_frame(command, payload.len(), &mut self.frame);
+        self.frame.extend_from_slice(payload);
+        // A program is not copied for each worker.
+        let is_large = self.frame.len() > 2 * INLINE_BYTES;
+        let large = is_large.then(|| Bytes::from(std::mem::take(&mut self.frame)));
+        for outbox in workers.iter().filter_map(|&worker| self.outbox(worker)) {
+            match &large {
+                Some(frame) => outbox.send_shared(frame.clone()),
+                None => outbox.send_encoded(&self.frame),
+            }
+        }
+    }
+
+    /// Writes a command to the leaders, and leaves it for later for those that they pass it on to.
+    pub fn relay(&mut self, teams: &[TeamDelivery], command: &Command) {
+        let launch = if let Command::Launch(launch) = command { Some(launch.op) } else { None };
+        let body = encode(command);
+        for team @ &TeamDelivery { number, relay_to, .. } in teams {
+            self.frame.clear();
+            let shared = Shared { number, relay_to, launch, body: body.clone() };
+            encode_frame(&Command::Shared(shared), 0, &mut self.frame);
+            for (worker, is_relayed) in team.workers() {
+                match self.outbox(worker) {
+                    Some(outbox) if is_relayed => outbox.send_encoded_later(&self.frame),
+                    Some(outbox) => outbox.send_encoded(&self.frame),
+                    None => {}
+                }
+            }
+        }
+    }
+
+    pub fn flush(&self, workers: &[WorkerId]) {
+        workers.iter().filter_map(|&worker| self.outbox(worker)).for_each(Outbox::flush);
+    }
+}

@@ -1,0 +1,5 @@
+//! The memory that array bytes are read into and sent from.
+
+pub mod aligned;
+pub mod pool;
+pub mod remote_read;

@@ -1,0 +1,88 @@
+//! Counts the bytes on each device against the worker's budget.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use byway_array::{DeviceId, MemoryKind, ShardSpec};
+use byway_protocol::{Code, Error, Result};
+
+pub struct MemoryBudget {
+    first_device: u32,
+    used: Box<[AtomicU64]>,
+    /// What has been subtracted since it was last taken.
+    released: AtomicU64,
+    /// The bytes of all the donated arguments that had to be copied.
+    duplicated: AtomicU64,
+    pub limit: u64,
+    pub has_own_memory: bool,
+}
+
+impl MemoryBudget {
+    /// `own_memory` is what the devices hold, unless their memory is the host's.
+    pub fn new(devices: std::ops::Range<u32>, limit: u64, own_memory: Option<u64>) -> Self {
+        Self {
+            first_device: devices.start,
+            used: devices.map(|_| 0.into()).collect(),
+            released: 0.into(),
+            duplicated: 0.into(),
+            limit: limit.min(own_memory.unwrap_or(limit)),
+            has_own_memory: own_memory.is_some(),
+        }
+    }
+
+    /// What a shard counts for. One that is offloaded from a device's own memory takes none of it.
+    pub fn cost(&self, spec: &ShardSpec) -> u64 {
+        if self.has_own_memory && spec.memory != MemoryKind::Device {
+            0
+        } else {
+            spec.bytes() as u64
+        }
+    }
+
+    pub fn is_local(&self, device: DeviceId) -> bool {
+        (device.0.wrapping_sub(self.first_device) as usize) < self.used.len()
+    }
+
+    /// Fails if so many more bytes would pass the budget.
+    pub fn admit(&self, bytes: u64) -> Result<()> {
+        let used: u64 = self.used.iter().map(|bytes| bytes.load(Relaxed)).sum();
+        if bytes == 0 || used.saturating_add(bytes) <= self.limit {
+            return Ok(());
+        }
+        let message = format!(
+            "out of memory: {bytes} more bytes are needed, and {used} of {} are in use \
+             (--memory-per-worker sets the budget)",
+            self.limit
+        );
+        Err(Error::new(Code::ResourceExhausted, message))
+    }
+
+    pub fn add(&self, devices: &[DeviceId], bytes: u64) {
+        devices.iter().for_each(|device| _ = self.counter(*device).fetch_add(bytes, Relaxed));
+    }
+
+    pub fn subtract(&self, devices: &[DeviceId], bytes: u64) {
+        devices.iter().for_each(|device| _ = self.counter(*device).fetch_sub(bytes, Relaxed));
+        self.released.fetch_add(bytes.saturating_mul(devices.len() as u64), Relaxed);
+    }
+
+    /// Whether at least so many bytes were released since this last said so.
+    pub fn take_released(&self, least: u64) -> bool {
+        self.released.fetch_update(Relaxed, Relaxed, |bytes| (bytes >= least).then_some(0)).is_ok()
+    }
+
+    pub fn count_duplicate(&self, bytes: u64) {
+        self.duplicated.fetch_add(bytes, Relaxed);
+    }
+
+    pub fn duplicated(&self) -> u64 {
+        self.duplicated.load(Relaxed)
+    }
+
+    pub fn by_device(&self) -> Vec<u64> {
+        self.used.iter().map(|bytes| bytes.load(Relaxed)).collect()
+    }
+
+    fn counter(&self, device: DeviceId) -> &AtomicU64 {
+        &self.used[(device.0 - self.first_device) as usize]
+    }
+}

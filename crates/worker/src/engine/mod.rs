@@ -1,0 +1,139 @@
+//! What a worker needs from XLA. Every method may block, and none is called on the network thread.
+
+pub mod epochs;
+pub mod gloo;
+pub mod rendezvous;
+
+use std::any::Any;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use byway_array::{DeviceId, ShardSpec};
+use byway_protocol::{
+    Compiled, DeviceInfo, Inspection, Program, Result, ShardLayout, Topology, WorkerId, XlaSource,
+};
+
+use crate::Uplink;
+
+/// An array, program or running launch, which only the engine that made it can use.
+pub type EngineObject = Arc<dyn Any + Send + Sync>;
+
+/// Makes engines.
+pub trait Platform: Send + Sync {
+    /// What all workers of a cluster must agree on, such as `jaxlib 0.12.1 cpu`.
+    fn name(&self) -> String;
+
+    /// How many devices its engines have on this worker.
+    fn device_count(&self) -> u32;
+
+    /// Whether one engine lasts through all epochs. If not, each epoch has a new one.
+    fn keeps_engine(&self) -> bool;
+
+    /// A value of the rendezvous store that follows from the topology, so that no peer must run.
+    fn preset(&self, key: &str, topology: &Topology) -> Option<Bytes>;
+
+    /// Makes an engine.
+    fn start(&self, setup: &Setup) -> Result<Arc<dyn Engine>>;
+
+    /// Runs the body of a thread that will call engines often.
+    fn host_thread(&self, body: Box<dyn FnOnce() + Send>);
+
+    /// Really frees what dropped handles held.
+    fn collect_garbage(&self);
+}
+
+/// Where an engine stands in the cluster.
+#[derive(Clone)]
+pub struct Setup {
+    /// Its worker.
+    pub worker: WorkerId,
+    /// All workers.
+    pub topology: Topology,
+    /// The address at which its peers reach this machine.
+    pub ip: IpAddr,
+    /// The gRPC target of its epoch's rendezvous store.
+    pub store: String,
+    /// The way to the controller, for Python callbacks.
+    pub uplink: Uplink,
+}
+
+/// A launch that the engine has accepted.
+pub struct Started {
+    /// Its results, which later launches may take at once.
+    pub results: Vec<EngineObject>,
+    /// What to [`wait`](Engine::wait) for, unless it has succeeded already.
+    pub running: Option<EngineObject>,
+}
+
+/// Compiles and runs programs on this worker's devices. An array is all local shards of one value.
+pub trait Engine: Send + Sync {
+    /// Describes the devices.
+    fn info(&self) -> Result<DeviceInfo>;
+
+    /// How many bytes its devices hold together, unless their memory is the host's. Never blocks.
+    fn own_memory(&self) -> Option<u64>;
+
+    /// Compiles a program, which need not use any local device.
+    fn compile(&self, source: &XlaSource) -> Result<(Compiled, EngineObject)>;
+
+    /// Loads a program that any worker has compiled.
+    fn load(&self, program: &Program) -> Result<EngineObject>;
+
+    /// Describes a loaded program.
+    fn inspect(&self, program: &EngineObject) -> Result<Inspection>;
+
+    /// An array of these dense, row-major shards in the port's layout. The bytes never change.
+    fn import(&self, port: &ShardLayout, shards: &[(DeviceId, Bytes)]) -> Result<EngineObject>;
+
+    /// Like [`import`](Self::import), but in the engine's own memory, which a launch overwrites in
+    /// place. If `is_unread` says that nobody else can read the shards any more, their pages may go
+    /// back to the system as they are copied, and the shards are then zeros.
+    fn import_writable(
+        &self,
+        port: &ShardLayout,
+        shards: &[(DeviceId, Bytes)],
+        is_unread: Option<&dyn Fn() -> bool>,
+    ) -> Result<EngineObject>;
+
+    /// Waits until an imported array no longer needs the host's bytes.
+    fn wait_for_import(&self, array: &EngineObject) -> Result<()>;
+
+    /// The dense, row-major bytes of one shard of a finished array. They outlive the engine. Unless
+    /// it has [`own_memory`](Self::own_memory) they may be the shard itself, which a launch that is
+    /// given the array may overwrite.
+    fn export(&self, port: &ShardLayout, array: &EngineObject, shard: usize) -> Result<Bytes>;
+
+    /// The memory of a finished array of one shard, if that is its dense value and can be had far
+    /// more cheaply than by [`export`](Self::export). It keeps the engine alive, so is for short use.
+    fn view(&self, _port: &ShardLayout, _array: &EngineObject) -> Option<Bytes> {
+        None
+    }
+
+    /// An array that shares these shards of other arrays.
+    fn assemble(&self, spec: &ShardSpec, shards: &[(EngineObject, usize)]) -> Result<EngineObject>;
+
+    /// A copy that a launch may overwrite.
+    fn duplicate(&self, array: &EngineObject) -> Result<EngineObject>;
+
+    /// Starts a program. All its workers pass the same `launch_id`, and no other launch has it.
+    fn launch(
+        &self,
+        program: &EngineObject,
+        args: &[EngineObject],
+        launch_id: i32,
+    ) -> Result<Started>;
+
+    /// Waits for a launch to end.
+    fn wait(&self, running: &EngineObject) -> Result<()>;
+
+    /// Without waiting, fails if the newest launch has failed on one device while others still
+    /// wait for it. There is no handle while [`launch`](Self::launch) has not returned.
+    fn check(&self, running: Option<&EngineObject>) -> Result<()>;
+
+    /// Breaks this epoch's collectives for good, to free the threads of a launch that cannot end.
+    fn abort(&self, launch_id: i32);
+
+    /// Has an engine that is [kept](Platform::keeps_engine) connect anew for its next collectives.
+    fn renew(&self) -> Result<()>;
+}

@@ -1,0 +1,8 @@
+//! The launch thread, from a worker's commands to its engine's calls and its reports.
+
+mod arguments;
+mod errors;
+mod fake;
+mod harness;
+mod order;
+mod recovery;

@@ -1,0 +1,50 @@
+//! The duty to answer an op exactly once.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use byway_protocol::{Error, OpId, Report};
+
+use crate::Uplink;
+use crate::buffers::buffer::{Buffer, SETTLING};
+
+pub struct Reporter {
+    pub op: OpId,
+    /// Weak, so that a result which is only waited for can still be overwritten in place.
+    pub outputs: Vec<Weak<Buffer>>,
+    uplink: Uplink,
+    answered: AtomicBool,
+}
+
+impl Reporter {
+    pub fn new(op: OpId, outputs: Vec<Weak<Buffer>>, uplink: Uplink) -> Arc<Self> {
+        Arc::new(Self { op, outputs, uplink, answered: false.into() })
+    }
+
+    pub fn is_answered(&self) -> bool {
+        self.answered.load(SeqCst)
+    }
+
+    /// Returns false if the op had failed already.
+    pub fn succeed(&self, busy: Duration, reply: &[u8]) -> bool {
+        let micros = u32::try_from(busy.as_micros()).unwrap_or(u32::MAX);
+        self.answer(&Report::Done { op: self.op, micros }, reply, None)
+    }
+
+    pub fn fail(&self, error: Error) {
+        self.answer(&Report::Failed(self.op, error.clone()), &[], Some(&error));
+    }
+
+    /// Reports first, so that the controller hears of a failure before it hears of its echoes.
+    fn answer(&self, report: &Report, reply: &[u8], error: Option<&Error>) -> bool {
+        let is_first = !self.answered.swap(true, SeqCst);
+        if is_first {
+            byway_spans::leave(self.op.0);
+            self.uplink.team().answer(self.op, report, reply);
+            let _settling = SETTLING.read();
+            self.outputs.iter().filter_map(Weak::upgrade).for_each(|buffer| buffer.settle(error));
+        }
+        is_first
+    }
+}
