@@ -3,31 +3,31 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::hash::BuildHasher;
+use std::time::Instant;
 
 use byway_array::DeviceId;
-use byway_link::{Code, Epoch, Error, OpId, ShardRef, Topology, WorkerId};
+use byway_controller::Config;
+use byway_protocol::{Code, Epoch, Error, OpId, ShardRef, Topology, WorkerId};
 use fastrand::Rng;
 use rustc_hash::FxBuildHasher;
+
+use crate::scenario::{Defect, HEARTBEAT_INTERVAL, Rates};
 
 /// The elements of one shard. All arrays have one dimension.
 pub type Value = Vec<u64>;
 
-/// Whether the workers start launches in the order that the controller gave them.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Order {
-    Kept,
-    /// The first worker swaps independent collective launches.
-    Broken,
-}
-
 pub struct Fabric {
     pub rng: Rng,
+    pub now: Instant,
+    /// It has no devices until the first workers are welcomed.
     pub topology: Topology,
-    pub order: Order,
-    /// The chance that a step of an op fails.
-    pub fault_rate: f64,
+    pub team_size: u32,
+    /// Whether the controller ends a launch that hangs.
+    pub has_deadline: bool,
+    pub defect: Option<Defect>,
+    pub rates: Rates,
     /// The collectives by their epoch and op.
-    pub meetings: BTreeMap<(Epoch, OpId), Meeting>,
+    pub rendezvous: BTreeMap<(Epoch, OpId), Rendezvous>,
     /// For each worker, the oldest epoch in which its collective connections can still work.
     pub usable_from: Vec<Epoch>,
     /// For each worker, whether its process has ended and its peers can see that.
@@ -40,11 +40,11 @@ pub struct Fabric {
     pub split: BTreeSet<OpId>,
     /// Pairs of collectives: a worker entered the first straight after it had completed the second.
     pub successions: BTreeSet<(OpId, OpId)>,
-    pub tally: Tally,
+    pub counters: Counters,
 }
 
 #[derive(Default)]
-pub struct Meeting {
+pub struct Rendezvous {
     /// What each worker that has arrived contributes.
     pub digests: BTreeMap<WorkerId, u64>,
     pub is_complete: bool,
@@ -52,24 +52,27 @@ pub struct Meeting {
 
 /// How often each situation has arisen.
 #[derive(Default)]
-pub struct Tally(BTreeMap<&'static str, u64>);
+pub struct Counters(BTreeMap<&'static str, u64>);
 
 impl Fabric {
-    pub fn new(rng: Rng, topology: Topology, order: Order, fault_rate: f64) -> Self {
-        let workers = topology.workers().len();
+    pub fn new(mut rng: Rng, config: &Config, defect: Option<Defect>, now: Instant) -> Self {
+        let workers = config.workers as usize;
         Self {
+            rates: Rates::draw(&mut rng, defect),
             rng,
-            topology,
-            order,
-            fault_rate,
-            meetings: BTreeMap::new(),
+            now,
+            topology: Topology::new([]),
+            team_size: config.team_size.unwrap_or(1),
+            has_deadline: config.launch_deadline.is_some(),
+            defect,
+            rendezvous: BTreeMap::new(),
             usable_from: vec![Epoch(0); workers],
             crashed: vec![false; workers],
             pieces: BTreeMap::new(),
             made: Vec::new(),
             split: BTreeSet::new(),
             successions: BTreeSet::new(),
-            tally: Tally::default(),
+            counters: Counters::default(),
         }
     }
 
@@ -83,16 +86,38 @@ impl Fabric {
         homes.into_iter().collect()
     }
 
+    /// The collectives that a worker had just completed when it entered this one.
+    pub fn completed_before(&self, op: OpId) -> impl Iterator<Item = OpId> {
+        self.successions.range((op, OpId(0))..(op, OpId(u64::MAX))).map(|(_, earlier)| *earlier)
+    }
+
     /// Now and then, an op's own failure. Some look like an echo, as a glitch of the network does.
-    pub fn luck(&mut self, op: OpId) -> Result<(), Error> {
-        match self.rng.f64() < self.fault_rate {
+    pub fn draw_fault(&mut self, op: OpId) -> Result<(), Error> {
+        match self.rng.f64() < self.rates.op_fault {
             true => Err(Error { secondary: self.rng.u8(..4) == 0, ..fault(op) }),
             false => Ok(()),
         }
     }
+
+    /// Now and then, the time before which a launch cannot end.
+    pub fn draw_stall(&mut self) -> Option<Instant> {
+        (self.rng.f64() < self.rates.stall).then(|| {
+            self.counters.count("launch stalled");
+            self.now + self.rng.u32(1..25) * HEARTBEAT_INTERVAL
+        })
+    }
+
+    /// Now and then, whether a collective launch hangs until it is aborted.
+    pub fn draw_hang(&mut self) -> bool {
+        let hangs = self.has_deadline && self.rng.f64() < self.rates.stall;
+        if hangs {
+            self.counters.count("launch hung");
+        }
+        hangs
+    }
 }
 
-impl Tally {
+impl Counters {
     pub fn count(&mut self, what: &'static str) {
         *self.0.entry(what).or_default() += 1;
     }
@@ -106,7 +131,7 @@ impl Tally {
     }
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for Counters {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.iter().try_for_each(|(what, count)| writeln!(f, "{count:>10} {what}"))
     }

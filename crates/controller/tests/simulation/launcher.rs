@@ -6,18 +6,22 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
-use byway_link::{Epoch, Error, Launch, OpId, Program, Result, WorkerId};
+use byway_protocol::{Epoch, Error, Launch, OpId, Program, Result, WorkerId};
 
-use crate::fabric::{self, Fabric, Order, Value};
-use crate::worker::{Input, State, Table, Ticket, read_all};
+use crate::fabric::{self, Fabric, Value};
+use crate::scenario::Defect;
+use crate::worker::{Input, Reporter, State, Table, read_all};
 
 pub struct Launcher {
     worker: WorkerId,
     queue: VecDeque<Job>,
     thread: Thread,
     /// Local launches that have started, and how each will end.
-    running: VecDeque<(Rc<Ticket>, Result<Vec<Value>>)>,
+    running: VecDeque<(Rc<Reporter>, Result<Vec<Value>>)>,
+    /// Until then, no launch that has started can end.
+    stalled_until: Option<Instant>,
     epoch: Epoch,
     least_epoch: Epoch,
     /// The position of the last collective that failed here. The thread pauses until it is resumed.
@@ -29,7 +33,7 @@ pub struct Launcher {
 }
 
 struct Job {
-    ticket: Rc<Ticket>,
+    reporter: Rc<Reporter>,
     position: u64,
     epoch: Epoch,
     program: Arc<Program>,
@@ -39,7 +43,12 @@ struct Job {
 enum Thread {
     Idle,
     Preparing(Job),
-    InCollective { job: Job, notices_breaks: bool },
+    InCollective {
+        job: Job,
+        notices_breaks: bool,
+    },
+    /// In a collective launch that never gets to its collective.
+    Hung(Job),
 }
 
 /// What a program computes depends on its name.
@@ -54,6 +63,7 @@ impl Launcher {
             queue: VecDeque::new(),
             thread: Thread::Idle,
             running: VecDeque::new(),
+            stalled_until: None,
             epoch,
             least_epoch: Epoch(0),
             failed: 0,
@@ -70,6 +80,11 @@ impl Launcher {
             && self.failed <= self.resumed
     }
 
+    /// Whether a launch waits for time to pass, or for its deadline.
+    pub fn is_stalled(&self) -> bool {
+        self.stalled_until.is_some() || matches!(self.thread, Thread::Hung(_))
+    }
+
     pub fn push(
         &mut self,
         fabric: &Fabric,
@@ -82,15 +97,16 @@ impl Launcher {
         let devices = table.local(fabric, &program.source.devices);
         let args: Vec<Input> = args.iter().map(|arg| table.input(fabric, arg)).collect();
         for arg in &args {
-            let found = arg.iter().map(|slot| slot.name.device);
+            let found = arg.iter().map(|shard| shard.name.device);
             assert!(found.eq(devices.iter().copied()), "a shard was freed too early");
         }
         table.free(&free);
         let results = program.signature.results.iter();
-        let results = results.map(|port| (devices.clone(), port.spec.shape[0])).collect();
-        let ticket = table.open(op, first_output, results);
-        let job = Job { ticket, position, epoch, program, args };
-        let may_swap = fabric.order == Order::Broken && self.worker == WorkerId(0);
+        let results = results.map(|result| (devices.clone(), result.spec.shape[0])).collect();
+        let reporter = table.open(op, first_output, results);
+        let job = Job { reporter, position, epoch, program, args };
+        let may_swap =
+            fabric.defect == Some(Defect::SwappedCollectives) && self.worker == WorkerId(0);
         let is_independent = job.is_collective() && read_all(&job.args, false).is_some();
         let swaps = may_swap && is_independent && self.queue.back().is_some_and(Job::is_collective);
         self.queue.insert(self.queue.len() - usize::from(swaps), job);
@@ -101,41 +117,45 @@ impl Launcher {
             Thread::Preparing(job) => Some(job),
             _ => None,
         };
-        if let Some(job) = self.queue.iter().chain(preparing).find(|job| job.ticket.op == op) {
-            job.ticket.fail(error.clone());
+        if let Some(job) = self.queue.iter().chain(preparing).find(|job| job.reporter.op == op) {
+            job.reporter.fail(error.clone());
         }
     }
 
     pub fn resume(&mut self, fabric: &mut Fabric, through: u64, epoch: Epoch) {
         (self.resumed, self.least_epoch) = (through, epoch);
         match std::mem::replace(&mut self.thread, Thread::Idle) {
-            Thread::InCollective { job, .. } => {
-                fabric.tally.count("collective aborted");
-                self.sever(fabric);
+            Thread::InCollective { job, .. } | Thread::Hung(job) => {
+                fabric.counters.count("collective aborted");
+                self.stalled_until = None;
+                self.break_connections(fabric);
                 self.give_up(&job, fabric::aborted());
-                self.reach(fabric, epoch);
+                self.enter_epoch(fabric, epoch);
             }
             other => self.thread = other,
         }
     }
 
     /// Breaks its collective connections, as an abort or the end of the process does.
-    pub fn sever(&self, fabric: &mut Fabric) {
+    pub fn break_connections(&self, fabric: &mut Fabric) {
         fabric.usable_from[self.worker.index()] = Epoch(self.epoch.0 + 1);
     }
 
     /// The launch in which it waits for other workers to arrive, and the epoch in which it does.
     pub fn rendezvous(&self, fabric: &Fabric) -> Option<(OpId, Epoch)> {
         let Thread::InCollective { job, .. } = &self.thread else { return None };
-        let meeting = fabric.meetings.get(&(self.epoch, job.ticket.op))?;
-        (!meeting.is_complete).then_some((job.ticket.op, self.epoch))
+        let rendezvous = fabric.rendezvous.get(&(self.epoch, job.reporter.op))?;
+        (!rendezvous.is_complete).then_some((job.reporter.op, self.epoch))
     }
 
-    /// Ends the oldest local launch that runs.
+    /// Ends a stall, or else the oldest local launch that runs.
     pub fn complete(&mut self, fabric: &mut Fabric) -> bool {
+        if self.stalled_until.is_some() {
+            return self.stalled_until.take_if(|until| *until <= fabric.now).is_some();
+        }
         match self.running.pop_front() {
-            Some((ticket, Ok(values))) => ticket.succeed(fabric, values),
-            Some((ticket, Err(error))) => ticket.fail(error),
+            Some((reporter, Ok(values))) => reporter.succeed(fabric, values),
+            Some((reporter, Err(error))) => reporter.fail(error),
             None => return false,
         }
         true
@@ -148,19 +168,23 @@ impl Launcher {
             Thread::Idle => {
                 let Some(mut job) = self.queue.pop_front() else { return false };
                 // A cancellation that comes later does not end the wait for the arguments.
-                if job.ticket.is_answered() {
+                if job.reporter.is_answered() {
                     job.args.clear();
                 }
                 self.thread = Thread::Preparing(job);
                 true
             }
             Thread::Preparing(job) => self.start(fabric, job),
+            hung @ Thread::Hung(_) => {
+                self.thread = hung;
+                false
+            }
             Thread::InCollective { job, notices_breaks } => {
                 match self.outcome(fabric, &job, notices_breaks) {
                     Some(Ok(values)) => {
-                        fabric.tally.count("collective completed");
-                        job.ticket.succeed(fabric, values);
-                        self.completed = Some(job.ticket.op);
+                        fabric.counters.count("collective completed");
+                        job.reporter.succeed(fabric, values);
+                        self.completed = Some(job.reporter.op);
                     }
                     Some(Err(error)) => self.give_up(&job, error),
                     None => {
@@ -180,9 +204,9 @@ impl Launcher {
             self.thread = Thread::Preparing(job);
             return false;
         };
-        let args = args.and_then(|args| fabric.luck(job.ticket.op).map(|()| args));
+        let args = args.and_then(|args| fabric.draw_fault(job.reporter.op).map(|()| args));
         match args {
-            _ if job.ticket.is_answered() => self.give_up(&job, fabric::aborted()),
+            _ if job.reporter.is_answered() => self.give_up(&job, fabric::aborted()),
             Err(error) if is_collective || self.running.is_empty() => self.give_up(&job, error),
             Ok(args) if is_collective => self.enter(fabric, job, &args),
             args => {
@@ -191,56 +215,62 @@ impl Launcher {
                     let digests = job.digests(&args);
                     job.results(|shard| digests[shard])
                 });
-                job.ticket.set(&values, State::Running);
-                self.running.push_back((job.ticket, values));
+                job.reporter.set(&values, State::Running);
+                self.running.push_back((job.reporter, values));
+                self.stalled_until = self.stalled_until.max(fabric.draw_stall());
             }
         }
         true
     }
 
     fn enter(&mut self, fabric: &mut Fabric, job: Job, args: &[Vec<Value>]) {
-        let op = job.ticket.op;
-        self.reach(fabric, job.epoch.max(self.least_epoch));
+        let op = job.reporter.op;
+        self.enter_epoch(fabric, job.epoch.max(self.least_epoch));
         fabric.successions.extend(self.completed.map(|before| (op, before)));
         job.overwrite(fabric);
-        if let Err(error) = fabric.luck(op) {
+        if fabric.draw_hang() {
+            self.thread = Thread::Hung(job);
+            return;
+        }
+        self.stalled_until = fabric.draw_stall();
+        if let Err(error) = fabric.draw_fault(op) {
             // One of its devices has failed, and the thread is stuck with the others.
-            job.ticket.fail(error);
+            job.reporter.fail(error);
         } else {
             let workers = fabric.homes(&job.program.source.devices);
             let is_intact = workers.iter().all(|w| fabric.usable_from[w.index()] <= self.epoch);
-            let meeting = fabric.meetings.entry((self.epoch, op)).or_default();
+            let rendezvous = fabric.rendezvous.entry((self.epoch, op)).or_default();
             let own = job.digests(args).into_iter().fold(0, u64::wrapping_add);
-            meeting.digests.insert(self.worker, own);
-            meeting.is_complete = is_intact && meeting.digests.len() == workers.len();
+            rendezvous.digests.insert(self.worker, own);
+            rendezvous.is_complete = is_intact && rendezvous.digests.len() == workers.len();
         }
         self.thread = Thread::InCollective { job, notices_breaks: fabric.rng.bool() };
     }
 
     fn outcome(&self, fabric: &mut Fabric, job: &Job, notices: bool) -> Option<Result<Vec<Value>>> {
-        if job.ticket.is_answered() {
+        if job.reporter.is_answered() || self.stalled_until.is_some() {
             return None;
         }
-        let meeting = &fabric.meetings[&(self.epoch, job.ticket.op)];
-        // Even a complete meeting breaks, since this worker may still be reading from the other.
+        let rendezvous = &fabric.rendezvous[&(self.epoch, job.reporter.op)];
+        // Even a complete rendezvous breaks, since this worker may still be reading from the other.
         let is_gone = |worker: &WorkerId| fabric.usable_from[worker.index()] > self.epoch;
         if notices && fabric.homes(&job.program.source.devices).iter().any(is_gone) {
             return Some(Err(fabric::broken_connection()));
         }
-        let total = meeting.digests.values().copied().fold(0, u64::wrapping_add);
-        let luck = meeting.is_complete.then(|| fabric.luck(job.ticket.op))?;
-        fabric.split.extend(luck.is_err().then_some(job.ticket.op));
-        Some(luck.map(|()| job.results(|_| total)))
+        let total = rendezvous.digests.values().copied().fold(0, u64::wrapping_add);
+        let outcome = rendezvous.is_complete.then(|| fabric.draw_fault(job.reporter.op))?;
+        fabric.split.extend(outcome.is_err().then_some(job.reporter.op));
+        Some(outcome.map(|()| job.results(|_| total)))
     }
 
     fn give_up(&mut self, job: &Job, error: Error) {
-        job.ticket.fail(error);
+        job.reporter.fail(error);
         if job.is_collective() {
             (self.failed, self.completed) = (job.position, None);
         }
     }
 
-    fn reach(&mut self, fabric: &mut Fabric, epoch: Epoch) {
+    fn enter_epoch(&mut self, fabric: &mut Fabric, epoch: Epoch) {
         if epoch > self.epoch {
             self.epoch = epoch;
             fabric.usable_from[self.worker.index()] = epoch;
@@ -262,7 +292,7 @@ impl Job {
     /// The first result of a collective is replicated, and all others differ from device to device.
     fn results(&self, digest: impl Fn(usize) -> u64) -> Vec<Value> {
         let mut values = Vec::new();
-        for (index, outputs) in self.ticket.outputs.iter().enumerate() {
+        for (index, outputs) in self.reporter.outputs.iter().enumerate() {
             for (shard, output) in outputs.iter().enumerate() {
                 let device = (index > 0 || !self.is_collective()).then_some(output.name.device);
                 values.push(fabric::result(digest(shard), index, device, output.len));
@@ -274,9 +304,9 @@ impl Job {
     /// Ruins the donated shards that nothing else on this worker holds. Others would be copied.
     fn overwrite(&self, fabric: &mut Fabric) {
         let donated = self.program.signature.donated.iter().map(|&n| &self.args[n as usize]);
-        for slot in donated.flatten().filter(|slot| Rc::strong_count(slot) == 1) {
-            fabric.tally.count("argument overwritten");
-            slot.state.replace(State::Settled(Ok(vec![0; slot.len])));
+        for shard in donated.flatten().filter(|shard| Rc::strong_count(shard) == 1) {
+            fabric.counters.count("argument overwritten");
+            shard.state.replace(State::Settled(Ok(vec![0; shard.len])));
         }
     }
 }

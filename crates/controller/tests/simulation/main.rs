@@ -2,19 +2,31 @@
 //!
 //! A seed decides everything, so a failure repeats with `make simulate SEEDS=<seed>..<seed + 1>`.
 
+mod actions;
 mod client;
+mod clock;
 mod fabric;
 mod launcher;
+mod membership;
 mod model;
+mod process;
+mod requests;
+mod scenario;
+mod server;
+mod stalls;
 mod tasks;
+mod team;
 mod worker;
 mod world;
 
 use std::ops::Range;
 use std::panic;
 
-use fabric::{Order, Tally};
+use fabric::Counters;
+use scenario::Defect;
 use world::World;
+
+const QUICK_SEEDS: u64 = 300;
 
 /// What a healthy set of seeds must have come across, or it would prove little.
 const SITUATIONS: &[&str] = &[
@@ -24,22 +36,44 @@ const SITUATIONS: &[&str] = &[
     "download checked",
     "error: cancelled",
     "error: data loss",
+    "error: deadline",
     "error: fault",
     "error: interrupted",
     "error: overtaken",
+    "fan-out: command came through a leader",
+    "fan-out: command that a leader owed came directly",
+    "fan-out: connection to a leader broke",
+    "fan-out: launch reported by a leader",
+    "fan-out: leader lost with commands to pass on",
+    "heartbeat: worker answered just in time",
+    "heartbeat: worker lost",
+    "join: event of a replaced worker",
+    "join: one too many",
+    "join: out of order",
+    "join: replacement",
+    "join: replacement before the loss",
+    "join: worker could not start",
+    "join: worker lost before the cluster formed",
+    "launch hung",
+    "launch reported as stalled",
+    "launch stalled",
     "piece fetched",
     "probe answered",
-    "session given room",
+    "run refused",
+    "session granted launches",
+    "session paused",
+    "session resumed",
     "shards trimmed",
     "worker crashed",
     "worker froze",
+    "worker suspended",
 ];
 
 #[test]
 fn every_handle_ends_in_its_value_or_its_cause_and_nothing_hangs_or_leaks() {
     let seeds = seeds();
-    let mut total = Tally::default();
-    let mut check = |seed| match simulate(seed, Order::Kept).map(|tally| total.add(tally)) {
+    let mut total = Counters::default();
+    let mut check = |seed| match simulate(seed, None).map(|counters| total.add(counters)) {
         Ok(()) => None,
         Err(finding) => Some(format!("seed {seed}: {finding}")),
     };
@@ -54,11 +88,40 @@ fn every_handle_ends_in_its_value_or_its_cause_and_nothing_hangs_or_leaks() {
 
 #[test]
 fn collective_launches_out_of_the_global_order_are_found_to_deadlock() {
-    let finding = (0..QUICK_SEEDS).find_map(|seed| simulate(seed, Order::Broken).err());
-    assert!(finding.expect("every seed passed").starts_with("deadlock"));
+    assert_found(Defect::SwappedCollectives, "deadlock");
 }
 
-const QUICK_SEEDS: u64 = 300;
+#[test]
+fn a_controller_that_waits_too_long_for_a_heartbeat_is_found() {
+    assert_found(Defect::LongHeartbeatTimeout, "a late loss");
+}
+
+#[test]
+fn a_controller_that_gives_up_on_a_heartbeat_too_soon_is_found() {
+    assert_found(Defect::ShortHeartbeatTimeout, "an early loss");
+}
+
+#[test]
+fn a_controller_that_misses_the_answers_to_heartbeats_is_found() {
+    assert_found(Defect::IgnoredHeartbeats, "an early loss");
+}
+
+#[test]
+fn a_relayed_command_that_overtakes_a_direct_one_is_found() {
+    assert_found(Defect::RelayedTooSoon, "commands out of order");
+}
+
+#[test]
+fn commands_that_are_left_behind_when_a_leader_fails_are_found() {
+    assert_found(Defect::SkippedFlush, "commands left behind");
+}
+
+#[track_caller]
+fn assert_found(defect: Defect, kind: &str) {
+    let finding = (0..QUICK_SEEDS).find_map(|seed| simulate(seed, Some(defect)).err());
+    let finding = finding.expect("every seed passed");
+    assert!(finding.starts_with(kind), "{finding}");
+}
 
 fn seeds() -> Range<u64> {
     let Ok(text) = std::env::var("BYWAY_SEEDS") else { return 0..QUICK_SEEDS };
@@ -68,8 +131,8 @@ fn seeds() -> Range<u64> {
 }
 
 /// A panic of the controller counts as a finding like any other.
-fn simulate(seed: u64, order: Order) -> Result<Tally, String> {
-    panic::catch_unwind(|| World::new(seed, order).run()).map_err(|payload| {
+fn simulate(seed: u64, defect: Option<Defect>) -> Result<Counters, String> {
+    panic::catch_unwind(|| World::new(seed, defect).run()).map_err(|payload| {
         let literal = payload.downcast_ref::<&str>().map(|text| text.to_string());
         literal.or_else(|| payload.downcast_ref().cloned()).unwrap_or_default()
     })

@@ -1,8 +1,9 @@
 //! What must come out: the value of every shard, and the causes that may explain an error.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
 
-use byway_link::{BufferId, Code, Error, OpId, Result, SessionId, ShardRef, WorkerId};
+use byway_protocol::{BufferId, Code, Epoch, Error, OpId, Result, SessionId, ShardRef, WorkerId};
 use rustc_hash::FxHashMap;
 
 use crate::fabric::{self, Fabric, Value};
@@ -11,7 +12,7 @@ use crate::fabric::{self, Fabric, Value};
 pub struct Model {
     /// Every op, and every wait for arrays, in the order of submission.
     pub records: Vec<Record>,
-    pub losses: Vec<Loss>,
+    losses: Vec<Loss>,
     values: FxHashMap<ShardRef, Value>,
     made: BTreeSet<(BufferId, u32)>,
     producers: BTreeMap<BufferId, usize>,
@@ -36,13 +37,30 @@ pub struct Record {
     pub is_interrupted: bool,
     /// Whether the workers have been told that it has failed.
     pub is_cancelled: bool,
+    /// The epoch in which a launch was sent.
+    pub epoch: Epoch,
+    /// When a launch was first in line on any worker.
+    pub first_in_line: Option<Instant>,
+    /// Whether its deadline passed before it ended.
+    pub is_overdue: bool,
 }
 
-pub struct Loss {
-    pub worker: WorkerId,
-    pub error: Error,
-    /// The first record after its replacement.
-    pub replaced_at: usize,
+struct Loss {
+    worker: WorkerId,
+    error: Error,
+    /// The first record after its replacement came up, or was lost itself.
+    replaced_at: usize,
+}
+
+impl Record {
+    fn was_dropped(&self) -> bool {
+        self.is_interrupted && self.outcome == Some(Err(fabric::interrupted()))
+    }
+
+    fn missed_deadline(&self) -> bool {
+        let Some(Err(error)) = &self.outcome else { return false };
+        self.is_overdue && error.message.ends_with("past --launch-deadline")
+    }
 }
 
 impl Model {
@@ -84,6 +102,22 @@ impl Model {
         &mut self.records[self.ops[&op]]
     }
 
+    pub fn unfinished_ops(&self, session: SessionId) -> usize {
+        let ops = self.records.iter().filter(|record| !record.workers.is_empty());
+        ops.filter(|record| record.session == session && record.outcome.is_none()).count()
+    }
+
+    pub fn begin_loss(&mut self, worker: WorkerId, error: Error) {
+        self.end_loss(worker);
+        self.losses.push(Loss { worker, error, replaced_at: usize::MAX });
+    }
+
+    pub fn end_loss(&mut self, worker: WorkerId) {
+        if let Some(loss) = self.losses.iter_mut().rfind(|loss| loss.worker == worker) {
+            loss.replaced_at = loss.replaced_at.min(self.records.len());
+        }
+    }
+
     pub fn check_made(&mut self, shard: ShardRef, value: &Value) {
         assert_eq!(value, self.value(&shard), "a wrong value in {shard:?}");
         assert!(self.made.insert((shard.buffer, shard.device.0)), "{shard:?} was made twice");
@@ -105,7 +139,7 @@ impl Model {
     /// Checks that each error is the record's own, or came with one of its inputs.
     pub fn check_causes(&self, fabric: &mut Fabric) {
         for (number, record) in self.records.iter().enumerate() {
-            fabric.tally.count("ops and waits");
+            fabric.counters.count("ops and waits");
             let Some(Err(error)) = &record.outcome else { continue };
             let inherited = record.inputs.iter().any(|shard| {
                 let producer = self.producers[&shard.buffer];
@@ -117,7 +151,7 @@ impl Model {
                 None if inherited => "error: inherited",
                 None => panic!("an error without a cause: {record:?}"),
             };
-            fabric.tally.count(cause);
+            fabric.counters.count(cause);
         }
     }
 
@@ -129,8 +163,11 @@ impl Model {
         if record.is_orphan && error.code == Code::Cancelled {
             return Some("error: cancelled");
         }
-        if record.is_interrupted && *error == fabric::interrupted() {
+        if record.was_dropped() {
             return Some("error: interrupted");
+        }
+        if record.missed_deadline() {
+            return Some("error: deadline");
         }
         let op = record.op?;
         if *error == fabric::fault(op) {
@@ -141,9 +178,19 @@ impl Model {
         let is_echo = [fabric::aborted(), fabric::broken_connection()]
             .iter()
             .any(|echo| echo.message == error.message);
-        let mut before = fabric.successions.range((op, OpId(0))..(op, OpId(u64::MAX)));
-        (is_echo && before.any(|(_, earlier)| fabric.split.contains(earlier)))
-            .then_some("error: overtaken")
+        let follows_split = fabric.completed_before(op).any(|op| fabric.split.contains(&op));
+        (is_echo && (follows_split || self.follows_abort(fabric, op))).then_some("error: overtaken")
+    }
+
+    /// Whether the workers had gone on to this collective from one that a deadline or Ctrl-C has
+    /// failed. The abort starts a new epoch, so it cannot explain the failure of a later launch.
+    fn follows_abort(&self, fabric: &Fabric, op: OpId) -> bool {
+        let epoch = self.records[self.ops[&op]].epoch;
+        fabric.completed_before(op).any(|op| {
+            let earlier = &self.records[self.ops[&op]];
+            let was_aborted = earlier.missed_deadline() || earlier.was_dropped();
+            earlier.epoch == epoch && (was_aborted || self.follows_abort(fabric, op))
+        })
     }
 
     /// Whether `error` is the loss of the worker that this record had, or would have had, there.

@@ -1,18 +1,18 @@
-//! Simulated uploads, downloads, transfers and features, by the rules of `crates/worker/src/tasks.rs`.
+//! Simulated uploads, downloads, transfers and features, by the rules of `crates/worker/src/tasks`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use byway_array::{DeviceId, Region};
-use byway_link::{
+use byway_protocol::{
     Build, Error, OpId, Origin, Report, Result, SessionId, Task, Work, WorkerId, decode,
 };
 
 use crate::fabric::{self, Fabric, Value};
-use crate::worker::{Input, Table, Ticket, read_all};
+use crate::worker::{Input, Reporter, Table, read_all};
 
 /// The body of a feature task: a salt, and its workers. Each passes a digest on to the next.
-pub type Script = (u64, Vec<WorkerId>);
+pub type RingTask = (u64, Vec<WorkerId>);
 
 pub struct Tasks {
     worker: WorkerId,
@@ -22,7 +22,7 @@ pub struct Tasks {
 }
 
 struct Running {
-    ticket: Rc<Ticket>,
+    reporter: Rc<Reporter>,
     lane: Option<(SessionId, u64)>,
     inputs: Vec<Input>,
     work: Work,
@@ -57,20 +57,20 @@ impl Tasks {
         assert!(before < Some(op), "the tasks of a lane came out of order");
         let outputs = outputs.iter().map(|o| (table.local(fabric, &o.devices), o.spec.shape[0]));
         let outputs = outputs.collect();
-        let ticket = table.open(op, first_output, outputs);
+        let reporter = table.open(op, first_output, outputs);
         let inputs = inputs.iter().map(|input| table.input(fabric, input)).collect();
         let chunks = BTreeMap::new();
-        self.running.push(Running { ticket, lane, inputs, work, chunks, exchange: None });
+        self.running.push(Running { reporter, lane, inputs, work, chunks, exchange: None });
     }
 
     pub fn feed(&mut self, op: OpId, part: u32, value: Value) {
-        if let Some(task) = self.running.iter_mut().find(|task| task.ticket.op == op) {
+        if let Some(task) = self.running.iter_mut().find(|task| task.reporter.op == op) {
             task.chunks.insert(part, value);
         }
     }
 
     pub fn cancel(&mut self, fabric: &mut Fabric, op: OpId, error: &Error) {
-        if let Some(index) = self.running.iter().position(|task| task.ticket.op == op) {
+        if let Some(index) = self.running.iter().position(|task| task.reporter.op == op) {
             self.running.remove(index).end(fabric, Err(error.clone()));
         }
     }
@@ -86,14 +86,14 @@ impl Tasks {
         let lane = self.running[index].lane;
         let has_turn = lane.is_none() || self.running[..index].iter().all(|t| t.lane != lane);
         let task = &mut self.running[index];
-        let op = task.ticket.op;
+        let op = task.reporter.op;
         let outcome = match &mut task.exchange {
             None => match read_all(&task.inputs, false) {
                 Some(Ok(inputs)) if has_turn => {
                     let exchange = task.begin(self.worker, inputs);
                     fabric.pieces.extend(exchange.wanted.iter().map(|w| ((op, w.0), None)));
                     task.exchange = Some(exchange);
-                    let Err(error) = fabric.luck(op) else { return true };
+                    let Err(error) = fabric.draw_fault(op) else { return true };
                     Err(error)
                 }
                 Some(Err(error)) => Err(error),
@@ -103,7 +103,7 @@ impl Tasks {
                 let asked =
                     unsent.iter().position(|(tag, _)| fabric.pieces.contains_key(&(op, *tag)));
                 if let Some((tag, piece)) = asked.map(|position| unsent.remove(position)) {
-                    fabric.tally.count("piece fetched");
+                    fabric.counters.count("piece fetched");
                     fabric.pieces.insert((op, tag), Some(piece));
                     return true;
                 }
@@ -115,7 +115,7 @@ impl Tasks {
                     return false;
                 } else {
                     let Some(values) = task.values(fabric) else { return false };
-                    fabric.luck(op).map(|()| values)
+                    fabric.draw_fault(op).map(|()| values)
                 }
             }
         };
@@ -140,7 +140,7 @@ impl Running {
                 }
             }
             Work::Feature { body, .. } => {
-                let (salt, ring): Script = decode(body).unwrap();
+                let (salt, ring): RingTask = decode(body).unwrap();
                 let digest = fabric::digest(salt, exchange.inputs.iter().flatten());
                 let before = predecessor(&ring, worker);
                 exchange.unsent.push((worker.0.into(), vec![digest]));
@@ -154,9 +154,9 @@ impl Running {
     /// The values of all its output shards, unless an upload still lacks a part.
     fn values(&self, fabric: &Fabric) -> Option<Vec<Value>> {
         let exchange = self.exchange.as_ref()?;
-        let piece = |tag| fabric.pieces[&(self.ticket.op, tag)].clone().unwrap();
+        let piece = |tag| fabric.pieces[&(self.reporter.op, tag)].clone().unwrap();
         let mut values = Vec::new();
-        for (index, outputs) in self.ticket.outputs.iter().enumerate() {
+        for (index, outputs) in self.reporter.outputs.iter().enumerate() {
             for output in outputs {
                 let device = output.name.device;
                 values.push(match &self.work {
@@ -198,22 +198,22 @@ impl Running {
     }
 
     fn cut(&self, exchange: &Exchange, device: DeviceId, region: &Option<Region>) -> Value {
-        let shard = self.inputs[0].iter().position(|slot| slot.name.device == device);
+        let shard = self.inputs[0].iter().position(|shard| shard.name.device == device);
         let value = &exchange.inputs[0][shard.expect("a shard was freed too early")];
         value[region.as_ref().map_or(0..value.len(), span)].to_vec()
     }
 
     fn end(self, fabric: &mut Fabric, outcome: Result<Vec<Value>>) {
-        let (op, exchange) = (self.ticket.op, self.exchange.unwrap_or_default());
+        let (op, exchange) = (self.reporter.op, self.exchange.unwrap_or_default());
         exchange.wanted.iter().for_each(|(tag, _)| drop(fabric.pieces.remove(&(op, *tag))));
         match outcome {
-            Err(error) => self.ticket.fail(error),
+            Err(error) => self.reporter.fail(error),
             Ok(values) => {
                 if let Work::Download { .. } = self.work {
                     let shard = exchange.inputs[0].first().expect("a shard was freed too early");
-                    self.ticket.report(Report::Offer(op, 0), shard.clone());
+                    self.reporter.report(Report::Offer(op, 0), shard.clone());
                 }
-                self.ticket.succeed(fabric, values);
+                self.reporter.succeed(fabric, values);
             }
         }
     }

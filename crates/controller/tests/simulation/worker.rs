@@ -8,7 +8,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use byway_array::DeviceId;
-use byway_link::{
+use byway_protocol::{
     BufferId, Command, Epoch, Error, OpId, Program, ProgramId, Report, Result, ShardRef, Shards,
     WorkerId,
 };
@@ -17,11 +17,10 @@ use crate::fabric::{Fabric, Value};
 use crate::launcher::Launcher;
 use crate::tasks::Tasks;
 
-/// One direction of a link: messages with their payloads, in order.
-pub type Link<M> = Rc<RefCell<VecDeque<(M, Value)>>>;
+/// The reports that the worker's process has yet to send, with their payloads.
+pub type Reports = Rc<RefCell<VecDeque<(Report, Value)>>>;
 
 pub struct Worker {
-    pub commands: Link<Command>,
     pub table: Table,
     pub launcher: Launcher,
     pub tasks: Tasks,
@@ -30,14 +29,14 @@ pub struct Worker {
 
 pub struct Table {
     pub worker: WorkerId,
-    pub reports: Link<Report>,
+    pub reports: Reports,
     pub buffers: BTreeMap<BufferId, Input>,
 }
 
 /// A worker's shards of one array. An op holds them from the arrival of its command.
-pub type Input = Vec<Rc<Slot>>;
+pub type Input = Vec<Rc<Shard>>;
 
-pub struct Slot {
+pub struct Shard {
     pub name: ShardRef,
     pub len: usize,
     pub state: RefCell<State>,
@@ -51,33 +50,30 @@ pub enum State {
 }
 
 /// The duty to answer an op exactly once.
-pub struct Ticket {
+pub struct Reporter {
     pub op: OpId,
     pub outputs: Vec<Vec<Output>>,
     answered: Cell<bool>,
-    reports: Link<Report>,
+    reports: Reports,
 }
 
 pub struct Output {
     pub name: ShardRef,
     pub len: usize,
-    pub slot: Weak<Slot>,
+    pub shard: Weak<Shard>,
 }
 
 impl Worker {
     pub fn new(worker: WorkerId, epoch: Epoch) -> Self {
         Self {
-            commands: Link::default(),
-            table: Table { worker, reports: Link::default(), buffers: BTreeMap::new() },
+            table: Table { worker, reports: Reports::default(), buffers: BTreeMap::new() },
             launcher: Launcher::new(worker, epoch),
             tasks: Tasks::new(worker),
             programs: BTreeMap::new(),
         }
     }
 
-    /// Carries out the next command, if there is one.
-    pub fn obey(&mut self, fabric: &mut Fabric) -> bool {
-        let Some((command, payload)) = self.commands.borrow_mut().pop_front() else { return false };
+    pub fn handle_command(&mut self, fabric: &mut Fabric, command: Command, payload: Value) {
         let table = &mut self.table;
         match command {
             Command::Load(id, program) => assert!(self.programs.insert(id, program).is_none()),
@@ -89,11 +85,11 @@ impl Worker {
             Command::Task(task) => self.tasks.push(fabric, table, *task),
             Command::Free(ids) => table.free(&ids),
             Command::Trim(id, gone) => {
-                fabric.tally.count("shards trimmed");
-                if let Some(slots) = table.buffers.get_mut(&id) {
-                    slots.retain(|slot| !gone.contains(&slot.name.device));
+                fabric.counters.count("shards trimmed");
+                if let Some(shards) = table.buffers.get_mut(&id) {
+                    shards.retain(|shard| !gone.contains(&shard.name.device));
                 }
-                table.buffers.retain(|_, slots| !slots.is_empty());
+                table.buffers.retain(|_, shards| !shards.is_empty());
             }
             Command::Cancel(op, error) => {
                 self.tasks.cancel(fabric, op, &error);
@@ -101,14 +97,13 @@ impl Worker {
             }
             Command::Resume { through, epoch } => self.launcher.resume(fabric, through, epoch),
             Command::Probe(number) => {
-                fabric.tally.count("probe answered");
+                fabric.counters.count("probe answered");
                 table.reports.borrow_mut().push_back((Report::Alive(number), Value::new()));
             }
             Command::Chunk { op, part, .. } => self.tasks.feed(op, part, payload),
             Command::PeerLost(_) | Command::EndSession(_) => {}
             other => panic!("the controller itself never sends {other:?}"),
         }
-        true
     }
 
     pub fn is_idle(&self) -> bool {
@@ -127,8 +122,8 @@ impl Table {
 
     pub fn input(&self, fabric: &Fabric, shards: &Shards) -> Input {
         let find = |pick: &ShardRef| {
-            let mut slots = self.buffers.get(&pick.buffer).into_iter().flatten();
-            slots.find(|slot| slot.name == *pick).expect("a shard was freed too early").clone()
+            let mut shards = self.buffers.get(&pick.buffer).into_iter().flatten();
+            shards.find(|shard| shard.name == *pick).expect("a shard was freed too early").clone()
         };
         match shards {
             Shards::Whole(id) => self.buffers.get(id).cloned().unwrap_or_default(),
@@ -142,29 +137,29 @@ impl Table {
         ids.iter().for_each(|id| drop(self.buffers.remove(id)));
     }
 
-    /// Makes empty slots for an op's outputs, from the local devices and shard length of each.
+    /// Makes pending shards for an op's outputs, from the local devices and shard length of each.
     pub fn open(
         &mut self,
         op: OpId,
         first: BufferId,
         outputs: Vec<(Vec<DeviceId>, usize)>,
-    ) -> Rc<Ticket> {
+    ) -> Rc<Reporter> {
         let create = |(n, (devices, len)): (usize, (Vec<DeviceId>, usize))| {
             let buffer = first.nth(n);
             let output = |device| {
                 let name = ShardRef { buffer, device };
-                let slot = Rc::new(Slot { name, len, state: State::Pending.into() });
-                self.buffers.entry(buffer).or_default().push(slot.clone());
-                Output { name, len, slot: Rc::downgrade(&slot) }
+                let shard = Rc::new(Shard { name, len, state: State::Pending.into() });
+                self.buffers.entry(buffer).or_default().push(shard.clone());
+                Output { name, len, shard: Rc::downgrade(&shard) }
             };
             devices.into_iter().map(output).collect()
         };
         let outputs = outputs.into_iter().enumerate().map(create).collect();
-        Rc::new(Ticket { op, outputs, answered: false.into(), reports: self.reports.clone() })
+        Rc::new(Reporter { op, outputs, answered: false.into(), reports: self.reports.clone() })
     }
 }
 
-impl Slot {
+impl Shard {
     /// Its value or its error, unless a reader must still wait.
     pub fn read(&self, while_running: bool) -> Option<Result<Value>> {
         match &*self.state.borrow() {
@@ -175,7 +170,7 @@ impl Slot {
     }
 }
 
-impl Ticket {
+impl Reporter {
     pub fn is_answered(&self) -> bool {
         self.answered.get()
     }
@@ -203,8 +198,9 @@ impl Ticket {
 
     pub fn set(&self, values: &Result<Vec<Value>>, state: fn(Result<Value>) -> State) {
         for (n, output) in self.outputs.iter().flatten().enumerate() {
-            if let Some(slot) = output.slot.upgrade() {
-                slot.state
+            if let Some(shard) = output.shard.upgrade() {
+                shard
+                    .state
                     .replace(state(values.as_ref().map(|v| v[n].clone()).map_err(Error::clone)));
             }
         }
@@ -214,7 +210,7 @@ impl Ticket {
 /// Waits for the inputs one after the other, as the real worker does, and stops at the first error.
 pub fn read_all(inputs: &[Input], while_running: bool) -> Option<Result<Vec<Vec<Value>>>> {
     let read = |input: &Input| {
-        let shards = input.iter().map(|slot| slot.read(while_running).ok_or(None)?.map_err(Some));
+        let shards = input.iter().map(|shard| shard.read(while_running).ok_or(None)?.map_err(Some));
         shards.collect::<Result<Vec<_>, Option<Error>>>()
     };
     match inputs.iter().map(read).collect() {

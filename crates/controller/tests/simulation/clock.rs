@@ -1,0 +1,90 @@
+//! The simulated time, and the rule that the controller's heartbeats must keep.
+//!
+//! The controller counts heartbeats, and this module measures time. At each tenth of the timeout,
+//! exactly those workers must be lost that have been silent for more than the timeout.
+
+use std::time::Instant;
+
+use byway_controller::Event;
+use byway_protocol::{Report, WorkerId};
+
+use crate::fabric::Fabric;
+use crate::process::{Health, Process};
+use crate::scenario::{HEARTBEAT_INTERVAL, HEARTBEAT_TIMEOUT};
+use crate::world::World;
+
+/// Time stands still while a running worker owes this many answers, so it is never silent for long.
+const MOST_UNANSWERED: u32 = 3;
+
+/// What the server has heard from one process.
+pub struct Heartbeats {
+    pub last_heard: Instant,
+    pub unanswered: u32,
+}
+
+impl Heartbeats {
+    pub fn new(now: Instant) -> Self {
+        Self { last_heard: now, unanswered: 0 }
+    }
+
+    pub fn note_report(&mut self, report: &Report, fabric: &mut Fabric) {
+        let silence = fabric.now - std::mem::replace(&mut self.last_heard, fabric.now);
+        if self.unanswered > 0 && silence > HEARTBEAT_TIMEOUT - HEARTBEAT_INTERVAL {
+            fabric.counters.count("heartbeat: worker answered just in time");
+        }
+        self.unanswered -= u32::from(matches!(report, Report::Response(..)));
+    }
+}
+
+impl World {
+    /// Whether a fault is under way that only time can end.
+    pub fn waits_for_time(&self) -> bool {
+        self.processes().any(|process| {
+            let is_stalled = process.worker.as_ref().is_some_and(|w| w.launcher.is_stalled());
+            is_stalled || process.health != Health::Running
+        })
+    }
+
+    /// Lets time pass, up to the next timer at most. Returns whether it could.
+    pub fn tick(&mut self) -> bool {
+        self.poll();
+        let is_behind = |process: &Process| {
+            process.health == Health::Running && process.heartbeats.unanswered >= MOST_UNANSWERED
+        };
+        if self.processes().any(is_behind) {
+            return false;
+        }
+        let timer = self.server.controller.next_timer();
+        let mut now = timer.min(self.next_beat);
+        if self.fabric.rng.u8(..3) == 0 {
+            now -= (now - self.server.now) / 2;
+        }
+        (self.server.now, self.fabric.now) = (now, now);
+        let is_beat = now == self.next_beat;
+        let mut silent = Vec::new();
+        if is_beat {
+            self.next_beat += HEARTBEAT_INTERVAL;
+            silent = self.silent_workers();
+            self.allow_deadlines();
+        }
+        self.expect_losses(silent, Event::Timer);
+        if is_beat {
+            self.check_deadlines();
+        }
+        true
+    }
+
+    fn silent_workers(&mut self) -> Vec<WorkerId> {
+        let mut silent = Vec::new();
+        for process in self.slots.iter().flatten().filter(|process| process.is_up) {
+            if self.server.now - process.heartbeats.last_heard > HEARTBEAT_TIMEOUT {
+                let worker = process.id.worker;
+                let is_running = process.health == Health::Running;
+                assert!(!is_running, "no heartbeat: worker {worker} would have answered one");
+                self.fabric.counters.count("heartbeat: worker lost");
+                silent.push(worker);
+            }
+        }
+        silent
+    }
+}

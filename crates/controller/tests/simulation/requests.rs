@@ -1,0 +1,372 @@
+//! A session's random requests, with the values that each must yield.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use byway_array::{ArraySpec, DType, DeviceId, DeviceList, MemoryKind, Shape, Sharding, Tiling};
+use byway_controller::{Bodies, Executable, FeatureTask, Plan, Request, Response};
+use byway_protocol::{
+    Code, Execute, Handle, HostPart, Program, Regroup, ShardLayout, ShardRef, Shards, Signature,
+    Upload, XlaSource, encode,
+};
+
+use crate::client::{Held, Turn};
+use crate::fabric::{self, Value};
+use crate::launcher::salt;
+use crate::server::Waiter;
+use crate::tasks::{RingTask, predecessor, span};
+
+/// Assembling stops at shards of this length, or arrays would grow without end.
+const LONGEST: usize = 12;
+
+impl Turn<'_> {
+    pub fn request(&mut self) {
+        let held = self.held();
+        let Some(one) = self.fabric.rng.choice(&held) else {
+            let mesh = self.mesh();
+            return self.upload(mesh);
+        };
+        // Errors spread fast, and would soon leave the workers nothing to do.
+        if self.server.model.has_failed(&one.shards[0]) && self.fabric.rng.u8(..5) > 0 {
+            self.delete(one.handle);
+            return self.request();
+        }
+        match self.fabric.rng.u8(..100) {
+            0..12 => {
+                let mesh = self.mesh();
+                self.upload(mesh)
+            }
+            12..50 => {
+                let is_collective = self.fabric.rng.u8(..3) > 0;
+                self.launch(one, &held, is_collective)
+            }
+            50..60 => self.reshard(one),
+            60..66 => self.feature(&held),
+            66..71 => self.disassemble(one),
+            71..75 => self.assemble(one, &held),
+            75..79 => self.remap(one, &held),
+            79..83 => self.download(one, 0),
+            83..86 => self.wait(&held),
+            86..98 => self.delete(one.handle),
+            _ => {
+                if let Some((unused, _)) = self.client.programs.pop() {
+                    self.ask(Request::Unload(unused));
+                }
+            }
+        }
+    }
+
+    /// Reads every shard that it holds, and runs a collective on the whole cluster.
+    pub fn audit(&mut self) {
+        for held in self.held() {
+            (0..held.shards.len()).for_each(|shard| self.download(&held, shard));
+        }
+        let all = (0..self.fabric.topology.device_count()).map(DeviceId).collect();
+        self.upload(DeviceList::new(all).unwrap());
+        self.launch(&self.held().pop().unwrap(), &[], true);
+    }
+
+    fn upload(&mut self, devices: DeviceList) {
+        let spec = self.random_spec(devices, LONGEST);
+        let whole: Value = (0..LONGEST).map(|_| self.fabric.rng.u64(..)).collect();
+        let values = cut(&whole, &spec);
+        let mut parts = BTreeMap::<&Value, Vec<DeviceId>>::new();
+        for (value, &device) in values.iter().zip(spec.devices().iter()) {
+            parts.entry(value).or_default().push(device);
+        }
+        let mut host_parts = Vec::new();
+        for (value, devices) in parts {
+            let host_buffer = self.client.new_handles(1)[0];
+            let content = (self.fabric.homes(&devices), value.clone());
+            self.server.host_buffers.insert((self.client.session, host_buffer), content);
+            host_parts.push(HostPart { host_buffer, devices, strides: None });
+        }
+        let (result, workers) = (self.client.new_handles(1)[0], self.fabric.homes(spec.devices()));
+        self.ask(Request::Upload(vec![Upload { result, spec, parts: host_parts }]));
+        let op = self.server.controller.newest_op();
+        self.expect(Some(op), workers, Vec::new(), vec![(result, values)]);
+    }
+
+    fn launch(&mut self, first: &Held, held: &[Held], is_collective: bool) {
+        let devices = first.array.spec().devices();
+        let beside: Vec<_> = held.iter().filter(|h| h.array.spec().devices() == devices).collect();
+        let mut args = vec![first];
+        for _ in 0..self.fabric.rng.usize(..3) {
+            args.extend(self.fabric.rng.choice(&beside));
+        }
+        let (executable, program) = self.program(&args, is_collective && devices.len() > 1);
+        let signature = &program.signature;
+        if self.fabric.rng.u8(..30) == 0 {
+            self.launch_with_an_argument_too_many(executable, &args);
+        }
+        let (kept, consumed): (Vec<u32>, Vec<u32>) =
+            signature.donated.iter().partition(|_| self.fabric.rng.u8(..4) == 0);
+        // The client may leave the choice of the results' handles to the controller.
+        let named = if self.fabric.rng.bool() { signature.results.len() } else { 0 };
+        let mut run = self.run_of(executable, &args, named);
+        run.keep = kept.into_iter().map(|position| position as i32).collect();
+        let mut results = run.results.clone();
+        let Response::Started { op: Some(op), handles } = self.ask(Request::Execute(run)) else {
+            panic!("a launch has no op");
+        };
+        results.extend(handles.iter().flat_map(|new| &new.results).map(|(handle, _)| *handle));
+        assert_eq!(results.len(), signature.results.len());
+        let model = &self.server.model;
+        let digest = |n: usize| {
+            fabric::digest(salt(&program), args.iter().map(|a| model.value(&a.shards[n])))
+        };
+        let mut digests: Vec<u64> = (0..devices.len()).map(digest).collect();
+        if signature.collective {
+            digests = vec![digests.iter().copied().fold(0, u64::wrapping_add); devices.len()];
+        }
+        let result = |(index, handle): (usize, Handle)| {
+            let len = signature.results[index].spec.shape[0];
+            let value = |(&digest, &device)| {
+                let device = (index > 0 || !signature.collective).then_some(device);
+                fabric::result(digest, index, device, len)
+            };
+            (handle, digests.iter().zip(devices.iter()).map(value).collect())
+        };
+        let results = results.into_iter().enumerate().map(result).collect();
+        let inputs = args.iter().flat_map(|arg| arg.shards.clone()).collect();
+        self.expect(Some(op), self.fabric.homes(devices), inputs, results);
+        for handle in consumed.into_iter().map(|position| args[position as usize].handle) {
+            assert_eq!(self.ask(Request::IsDeleted(handle)), Response::Deleted(true));
+            self.client.arrays.retain(|array| array.0 != handle);
+            self.client.deleted.push(handle);
+        }
+    }
+
+    fn launch_with_an_argument_too_many(&mut self, executable: Handle, args: &[&Held]) {
+        let run = self.run_of(executable, &[args, &args[..1]].concat(), 0);
+        let refusal = self.server.request_now(self.client.session, Request::Execute(run));
+        assert_eq!(refusal.unwrap_err().code, Code::InvalidArgument);
+        self.fabric.counters.count("run refused");
+        for arg in args {
+            let is_deleted = self.ask(Request::IsDeleted(arg.handle));
+            assert_eq!(is_deleted, Response::Deleted(false), "a refused run took an argument");
+        }
+    }
+
+    fn run_of(&mut self, executable: Handle, args: &[&Held], results: usize) -> Execute {
+        Execute {
+            executable,
+            args: args.iter().map(|arg| arg.handle).collect(),
+            keep: Vec::new(),
+            results: self.client.new_handles(results),
+            wants_status: false,
+            status: None,
+            stream: 0,
+        }
+    }
+
+    /// A program that takes these arguments, and often one that has run before.
+    fn program(&mut self, args: &[&Held], collective: bool) -> (Handle, Arc<Program>) {
+        let devices = args[0].array.spec().devices().clone();
+        let layout =
+            |spec: &ArraySpec| ShardLayout { spec: spec.shard_spec().unwrap(), layout: None };
+        let parameters: Vec<_> = args.iter().map(|arg| layout(arg.array.spec())).collect();
+        let known = self.client.programs.iter().find(|(_, known)| {
+            let Signature { parameters: theirs, collective: waits, .. } = &known.signature;
+            known.source.devices == devices && *theirs == parameters && *waits == collective
+        });
+        if let Some(known) = known {
+            return known.clone();
+        }
+        let rng = &mut self.fabric.rng;
+        let result = |index| {
+            let tiles = if collective && index == 0 { 1 } else { devices.len() };
+            Arc::new(spec(devices.clone(), 2 * tiles, tiles))
+        };
+        let results: Vec<_> = (0..rng.usize(..=2)).map(result).collect();
+        let signature = Signature {
+            name: rng.u64(..).to_string(),
+            results: results.iter().map(|spec| layout(spec)).collect(),
+            donated: (0..args.len() as u32).filter(|_| rng.u8(..3) == 0).collect(),
+            parameters,
+            collective,
+            scratch_bytes: 0,
+        };
+        let (module, options) = (Bytes::new(), Bytes::new());
+        let source = XlaSource { digest: [0; 32], module, options, devices, replicas: 1 };
+        let program = Arc::new(Program { source, binary: None, signature, callbacks: None });
+        let handle = self.load(Executable::Xla(program.clone(), results.into()));
+        self.client.programs.push((handle, program.clone()));
+        (handle, program)
+    }
+
+    fn reshard(&mut self, from: &Held) {
+        let old = from.array.spec();
+        let mut whole = vec![0; old.shape()[0]];
+        for (n, shard) in from.shards.iter().enumerate() {
+            whole[span(&old.region(n).unwrap())].copy_from_slice(self.server.model.value(shard));
+        }
+        let mesh = self.mesh();
+        let how = match mesh.len() == from.shards.len() && self.fabric.rng.bool() {
+            true => Regroup::Copy(Some(mesh.clone()), None),
+            false => Regroup::Reshard(vec![self.random_spec(mesh.clone(), whole.len())]),
+        };
+        let handle = self.regroup(vec![from.handle], how, 1)[0];
+        let array = self.array(handle);
+        match array.shards() {
+            Shards::Whole(buffer) if !self.server.model.knows(*buffer) => {
+                let workers = self.fabric.homes(&[&old.devices()[..], &mesh].concat());
+                let values = cut(&whole, array.spec());
+                self.expect(None, workers, from.shards.clone(), vec![(handle, values)]);
+            }
+            _ => self.client.arrays.push((handle, from.shards.clone())),
+        }
+    }
+
+    fn feature(&mut self, held: &[Held]) {
+        let (mesh, rng) = (self.mesh(), &mut self.fabric.rng.fork());
+        let inputs: Vec<_> = (0..rng.usize(..3)).filter_map(|_| rng.choice(held)).collect();
+        let body: RingTask = (rng.u64(..), self.fabric.homes(&mesh));
+        let bodies = match rng.bool() {
+            true => Bodies::Shared(mesh.clone(), encode(&body)),
+            false => Bodies::Each(body.1.iter().map(|&w| (w, encode(&body))).collect()),
+        };
+        let output = Arc::new(spec(mesh.clone(), 2 * mesh.len(), mesh.len()));
+        let arrays: Vec<_> = inputs.iter().map(|input| input.array.clone()).collect();
+        let (mut plan, args) = Plan::new(&arrays);
+        plan.results = plan.task(FeatureTask {
+            feature: "ring".into(),
+            label: "ring".into(),
+            bodies,
+            inputs: args,
+            outputs: vec![output; rng.usize(..3)],
+            lane: rng.bool().then(|| rng.u64(..2)),
+        });
+        let run = self.run_of(self.client.plugin, &inputs, plan.results.len());
+        let (handles, id) = (run.results.clone(), self.server.next_id());
+        let started = self.ask(Request::ExecutePlan(run, Ok((Box::new(plan), id))));
+        let Response::Started { op: Some(op), .. } = started else { panic!("a task has no op") };
+        let inputs: Vec<_> = inputs.iter().flat_map(|input| input.shards.clone()).collect();
+        let (salt, ring) = body;
+        let value = |index, device| {
+            let sender = predecessor(&ring, self.fabric.home(device));
+            let seen = inputs.iter().filter(|shard| self.fabric.home(shard.device) == sender);
+            let digest = fabric::digest(salt, seen.map(|shard| self.server.model.value(shard)));
+            fabric::result(digest, index, Some(device), 2)
+        };
+        let result = |(index, handle)| (handle, mesh.iter().map(|&d| value(index, d)).collect());
+        let results = handles.into_iter().enumerate().map(result).collect();
+        let record = self.record(Some(op), ring, inputs, results);
+        self.server.waiters.insert(id, Waiter::Plan(record));
+    }
+
+    fn disassemble(&mut self, whole: &Held) {
+        for (handle, &shard) in self.singles(whole).into_iter().zip(&whole.shards) {
+            if self.fabric.rng.u8(..3) > 0 {
+                self.client.arrays.push((handle, vec![shard]));
+            } else {
+                self.ask(Request::Destruct(vec![handle]));
+            }
+        }
+        if self.fabric.rng.bool() {
+            self.delete(whole.handle);
+        }
+    }
+
+    fn assemble(&mut self, like: &Held, held: &[Held]) {
+        let Some((spec, picks)) = self.mix(like, held) else { return };
+        let singles: Vec<_> = picks.iter().map(|pick| self.singles(&held[pick.0])).collect();
+        let inputs = singles.iter().zip(&picks).map(|(singles, pick)| singles[pick.1]).collect();
+        let how = Regroup::Assemble(spec.shape().clone(), spec.sharding().clone());
+        let handle = self.regroup(inputs, how, 1)[0];
+        self.ask(Request::Destruct(singles.concat()));
+        let shards = picks.iter().map(|&(input, n)| held[input].shards[n]).collect();
+        self.client.arrays.push((handle, shards));
+    }
+
+    fn remap(&mut self, like: &Held, held: &[Held]) {
+        let Some((spec, picks)) = self.mix(like, held) else { return };
+        let how = Regroup::Remap(vec![(spec, picks.iter().map(|pick| pick.0).collect())]);
+        let handle = self.regroup(held.iter().map(|held| held.handle).collect(), how, 1)[0];
+        let shards = picks.iter().map(|&(input, n)| held[input].shards[n]).collect();
+        self.client.arrays.push((handle, shards));
+    }
+
+    /// An array on a mesh, made of shards of any arrays: its type, and each shard's array and index.
+    fn mix(&mut self, like: &Held, held: &[Held]) -> Option<(ArraySpec, Vec<(usize, usize)>)> {
+        let (mesh, model) = (self.mesh(), &self.server.model);
+        let len = Some(model.value(&like.shards[0]).len()).filter(|&len| len <= LONGEST)?;
+        let (mut devices, mut picks) = (Vec::new(), Vec::new());
+        for &device in mesh.iter() {
+            let fits = |shard: &ShardRef| shard.device == device && model.value(shard).len() == len;
+            let find =
+                |(input, held): (usize, &Held)| Some((input, held.shards.iter().position(fits)?));
+            let found: Vec<_> = held.iter().enumerate().filter_map(find).collect();
+            if let Some(pick) = self.fabric.rng.choice(found) {
+                devices.push(device);
+                picks.push(pick);
+            }
+        }
+        Some((spec(DeviceList::new(devices).ok()?, len * picks.len(), picks.len()), picks))
+    }
+
+    fn download(&mut self, whole: &Held, shard: usize) {
+        let singles = self.singles(whole);
+        let download = Request::Download { array: singles[shard], strides: None };
+        let Response::Downloading { op, .. } = self.ask(download) else { panic!("no download") };
+        let shard = whole.shards[shard];
+        self.expect(Some(op), vec![self.fabric.home(shard.device)], vec![shard], Vec::new());
+        self.ask(Request::Destruct(singles));
+    }
+
+    fn wait(&mut self, held: &[Held]) {
+        let some: Vec<_> = held.iter().filter(|_| self.fabric.rng.u8(..4) == 0).collect();
+        let inputs = some.iter().flat_map(|held| held.shards.clone()).collect();
+        let record = self.record(None, Vec::new(), inputs, Vec::new());
+        let wait = Request::Wait(some.iter().map(|held| held.handle).collect());
+        self.server.request(self.client.session, wait, Waiter::Record(record));
+        self.client.waits_for = Some(record);
+    }
+
+    fn delete(&mut self, handle: Handle) {
+        self.client.arrays.retain(|array| array.0 != handle);
+        self.client.deleted.push(handle);
+        if self.fabric.rng.bool() {
+            self.ask(Request::Delete(vec![handle]));
+            assert_eq!(self.ask(Request::IsDeleted(handle)), Response::Deleted(true));
+        } else {
+            let deleted = std::mem::take(&mut self.client.deleted);
+            self.ask(Request::Destruct(deleted));
+            let unknown = self.server.request_now(self.client.session, Request::IsDeleted(handle));
+            assert!(unknown.is_err());
+        }
+    }
+
+    /// A handle for each shard of an array.
+    fn singles(&mut self, whole: &Held) -> Vec<Handle> {
+        self.regroup(vec![whole.handle], Regroup::Disassemble, whole.shards.len())
+    }
+
+    fn regroup(&mut self, inputs: Vec<Handle>, how: Regroup, results: usize) -> Vec<Handle> {
+        let results = self.client.new_handles(results);
+        self.ask(Request::Regroup { inputs, results: results.clone(), donate: false, how });
+        results
+    }
+
+    fn mesh(&mut self) -> DeviceList {
+        self.fabric.rng.choice(self.meshes).unwrap().clone()
+    }
+
+    fn random_spec(&mut self, devices: DeviceList, len: usize) -> ArraySpec {
+        let divides = |tiles: &usize| len % tiles + devices.len() % tiles == 0;
+        let tiles = self.fabric.rng.choice((1..=len).filter(divides).collect::<Vec<_>>()).unwrap();
+        spec(devices, len, tiles)
+    }
+}
+
+fn spec(devices: DeviceList, len: usize, tiles: usize) -> ArraySpec {
+    let assignment: Vec<u32> = (0..devices.len() as u32).collect();
+    let tiling = Tiling::grid(Shape::new(vec![tiles]).unwrap(), &assignment).unwrap();
+    let sharding = Sharding { devices, memory: MemoryKind::Device, tiling };
+    ArraySpec::new(DType::U64, Shape::new(vec![len]).unwrap(), sharding).unwrap()
+}
+
+fn cut(whole: &[u64], spec: &ArraySpec) -> Vec<Value> {
+    (0..spec.devices().len()).map(|n| whole[span(&spec.region(n).unwrap())].to_vec()).collect()
+}
