@@ -12,7 +12,7 @@ import harness
 import jax
 import numpy as np
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 
 @pytest.fixture(scope="module")

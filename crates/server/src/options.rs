@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use byway_controller::Config;
 use byway_transport::{Address, Credentials};
 
-/// What a [`Server`](crate::Server) is started with.
+/// What a server is started with.
 #[derive(Debug, Clone)]
 pub struct Options {
     /// Where to listen. Port 0 picks a free one.

@@ -1,7 +1,8 @@
 //! Frames survive any split of the stream, and no bytes make the reader panic.
 
 use bytes::Bytes;
-use byway_link::*;
+use byway_protocol::*;
+use byway_transport::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

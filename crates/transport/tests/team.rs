@@ -1,8 +1,9 @@
-//! A member obeys each shared command once and in order, and no answer is lost with its leader.
+//! A member carries out each shared command once and in order, and no answer is lost with its leader.
 
 use std::sync::{Arc, Mutex};
 
-use byway_link::*;
+use byway_protocol::*;
+use byway_transport::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -30,33 +31,33 @@ fn shared(number: u64) -> Shared {
 /// A member that finishes each launch at once, with the far ends of its links.
 struct Rig {
     team: Arc<Team>,
-    obeyed: Arc<Mutex<Vec<u64>>>,
+    handled: Arc<Mutex<Vec<u64>>>,
     at_controller: Inbox,
     leader: (Outbox, Inbox),
 }
 
-fn handle_command(team: &Team, obeyed: &Mutex<Vec<u64>>, command: Command) {
+fn handle_command(team: &Team, handled: &Mutex<Vec<u64>>, command: Command) {
     let Command::Probe(number) = command else { panic!("{command:?}") };
-    obeyed.lock().unwrap().push(number);
+    handled.lock().unwrap().push(number);
     team.answer(OpId(number), &Report::Done { op: OpId(number), micros: 7 }, &[]);
 }
 
 impl Rig {
     fn new() -> Self {
         let ((uplink, at_controller), (down, commands), (answers, up)) = (pipe(), pipe(), pipe());
-        let (team, obeyed) = (Arc::new(Team::new(uplink, None)), Arc::<Mutex<_>>::default());
-        let (member, log) = (team.clone(), obeyed.clone());
+        let (team, handled) = (Arc::new(Team::new(uplink, None)), Arc::<Mutex<_>>::default());
+        let (member, log) = (team.clone(), handled.clone());
         tokio::spawn(async move {
             let each = |c: Option<_>| c.into_iter().for_each(|c| handle_command(&member, &log, c));
             member.follow((commands, answers), each).await
         });
-        Self { team, obeyed, at_controller, leader: (down, up) }
+        Self { team, handled, at_controller, leader: (down, up) }
     }
 
     fn direct(&self, number: u64) {
         let command = Command::Shared(shared(number));
         self.team
-            .take(command, |command| handle_command(&self.team, &self.obeyed, command))
+            .take(command, |command| handle_command(&self.team, &self.handled, command))
             .unwrap();
     }
 }
@@ -92,7 +93,7 @@ proptest! {
                 }
                 settle().await;
             }
-            assert_eq!(*rig.obeyed.lock().unwrap(), (1..=12).collect::<Vec<_>>());
+            assert_eq!(*rig.handled.lock().unwrap(), (1..=12).collect::<Vec<_>>());
             let outcomes: Vec<(OpId, Option<u32>)> = arrived(&mut rig.leader.1).await;
             assert_eq!(outcomes.iter().map(|outcome| outcome.0.0).collect::<Vec<_>>(), relayed);
         });

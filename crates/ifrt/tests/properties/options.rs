@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use byway_ifrt::proto::device_assignment::ComputationDevice;
 use byway_ifrt::{ProgramSource, Request, proto};
-use byway_protocol::Callbacks;
+use byway_protocol::{CallbackQueueId, Callbacks};
 use proptest::prelude::*;
 use prost::{Message, encoding};
 
@@ -82,7 +82,7 @@ proptest! {
         );
         let kept = options(&[outer, entries(&["a", "b"])].concat(), &build, &debug.repeat(2));
         let devices = (0..replicas).flat_map(|r| (0..partitions).map(move |p| (10 * r + p) as u32));
-        let callbacks = Some(Callbacks { queue, group, count: count.into() });
+        let callbacks = Some(Callbacks { queue: CallbackQueueId(queue), group, count: count.into() });
         let expected = (kept.into(), devices.collect(), replicas as u32, callbacks);
         prop_assert_eq!(filter(sent), Some(expected));
     }

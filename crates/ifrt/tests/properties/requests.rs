@@ -6,7 +6,8 @@ use byway_array::{ArraySpec, DType, DeviceId, DeviceList, MemoryKind, Shape, Sha
 use byway_ifrt::proto::ifrt_response::Response as WireResponse;
 use byway_ifrt::proto::remap_plan::{InputDevices, InputDevicesForOutput, Mapping};
 use byway_ifrt::proto::{self, make_arrays};
-use byway_ifrt::{Handle, Regroup, Request, Responder, Response, decode_strings, encode_strings};
+use byway_ifrt::{Request, Responder, Response, decode_strings, encode_strings};
+use byway_protocol::{Handle, Regroup};
 use proptest::prelude::*;
 use proptest::sample::select;
 use prost::Message;

@@ -155,7 +155,7 @@ impl GrpcIfrtService for Service {
         // A task of its own sees a client that hangs up as an error, and is not just dropped.
         tokio::spawn(stored)
             .await
-            .map_err(|_| Status::aborted("the upload panicked"))?
+            .map_err(|_| Status::aborted("the server is stopping"))?
             .map_err(status)?;
         Ok(Response::new(Empty {}))
     }

@@ -1,6 +1,6 @@
 //! Which array the engine is given for an argument, and when a donated one is copied.
 
-use byway_protocol::{BufferId, Code, Command, Launch, ShardRef, Shards};
+use byway_protocol::{BufferId, Code, Command, Launch, ShardRef, Shards, Signature};
 
 use super::fake::Origin;
 use super::harness::{ARRAY_BYTES, DEVICES, Harness, donating, launch, local};
@@ -69,6 +69,17 @@ fn the_copy_of_a_donated_argument_must_fit_the_budget() {
     assert_eq!(error.code, Code::ResourceExhausted);
     assert!(error.message.contains("argument 0 is donated"), "{error}");
     assert_eq!(worker.read(1), Ok(values));
+}
+
+#[test]
+fn a_donated_argument_leaves_the_budget_when_its_collective_starts() {
+    let mut worker = Harness::new();
+    worker.compute(1);
+    let program = worker.load(Signature { collective: true, ..donating(1) });
+    worker.launch_and_free(2, program, &[1]);
+    worker.run(2).accept();
+    worker.assert_waits();
+    assert_eq!(worker.launcher().table.budget.by_device().iter().sum::<u64>(), ARRAY_BYTES);
 }
 
 #[test]
