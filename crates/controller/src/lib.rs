@@ -9,8 +9,8 @@
 //! 1. An op is sent to its workers only after every op that it waits for there has been sent, so
 //!    the workers cannot deadlock.
 //! 2. Launches reach all workers in one global order.
-//! 3. The unfinished collective launches on a worker all span the same set of workers, so aborting
-//!    that worker's collectives harms no launch of another group.
+//! 3. The unfinished collective launches on a worker all span the same set of workers and belong to
+//!    one session, so aborting that worker's collectives harms no other group and no other session.
 //! 4. Every op ends in success or an error, and an error reaches all that depends on it.
 //! 5. Every request gets exactly one response.
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use byway_array::ArraySpec;
 use byway_protocol::{
     CallbackMessage, Callbacks, Command, Epoch, Error, Launch, OpId, Program, ProgramId, Result,
-    ShardLayout, Shards, Task, WorkerId,
+    SessionId, ShardLayout, Shards, Task, WorkerId,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -62,6 +62,7 @@ pub struct Queue {
 
 pub struct Collective {
     pub op: OpId,
+    pub session: SessionId,
     pub position: u64,
     pub epoch: Epoch,
     /// Whether it cannot complete on all its workers, so that some of them pause or are stuck.
@@ -136,7 +137,7 @@ impl Controller {
                 let op = &self.ops.live[&id];
                 let is_free =
                     reserved.is_empty() || !op.workers.iter().any(|w| reserved.contains(w));
-                if op.error.is_some() || (is_free && self.fits(op)) {
+                if op.error.is_some() || (is_free && self.fits(id, op)) {
                     self.leave_queue(id);
                 } else {
                     reserved.extend(op.workers.iter().copied());
@@ -171,19 +172,25 @@ impl Controller {
         self.release_program(*program);
     }
 
-    fn fits(&self, launch: &Op) -> bool {
+    fn fits(&self, id: OpId, launch: &Op) -> bool {
         let collective = matches!(launch.kind, Kind::Launch { collective: true, .. });
-        // A worker that enters a new epoch resets its old connections, on which a slower one may
-        // still be reading. So launches of different epochs are never under way together.
-        let is_current = |group: &VecDeque<Collective>| {
-            group.back().is_some_and(|last| last.epoch == self.epoch)
-        };
+        let last = || self.queue.groups.get(&launch.workers)?.back();
         let joins_group =
-            !collective || self.queue.groups.get(&launch.workers).is_some_and(is_current);
+            !collective || last().is_some_and(|last| self.may_follow(id, launch.session, last));
         launch.workers.iter().map(|worker| &self.workers[worker.index()]).all(|worker| {
             worker.load < self.config.limits.window_micros
                 && (joins_group || worker.group.is_none())
         })
+    }
+
+    /// Whether a collective launch may be sent while `last` is under way on the same workers.
+    ///
+    /// A worker that enters a new epoch resets its old connections, on which a slower one may still
+    /// be reading. And aborting `last` also aborts the launch that a faster worker has gone on to,
+    /// which must not be another session's, or one that a second Ctrl-C would spare.
+    fn may_follow(&self, id: OpId, session: SessionId, last: &Collective) -> bool {
+        let is_marked = |op| self.sessions.get(&session).is_some_and(|own| op <= own.mark.0);
+        last.epoch == self.epoch && last.session == session && is_marked(last.op) == is_marked(id)
     }
 
     /// Sends an op, or passes over a failed one.
@@ -263,7 +270,8 @@ impl Controller {
                     .for_each(|w| self.workers[w.index()].group = Some(op.workers.clone()));
                 VecDeque::new()
             });
-            group.push_back(Collective { op: id, position, epoch, broken: false });
+            let session = op.session;
+            group.push_back(Collective { op: id, session, position, epoch, broken: false });
         }
         let free = self.buffers.release_args(&args, &op.workers);
         let (program, first_output) = (*program, op.first_output);

@@ -178,18 +178,25 @@ impl Model {
         let is_echo = [fabric::aborted(), fabric::broken_connection()]
             .iter()
             .any(|echo| echo.message == error.message);
-        let follows_split = fabric.completed_before(op).any(|op| fabric.split.contains(&op));
-        (is_echo && (follows_split || self.follows_abort(fabric, op))).then_some("error: overtaken")
+        let follows_split = self.predecessors(fabric, op).any(|op| fabric.split.contains(&op));
+        (is_echo && (follows_split || self.follows_deadline(fabric, op)))
+            .then_some("error: overtaken")
     }
 
-    /// Whether the workers had gone on to this collective from one that a deadline or Ctrl-C has
-    /// failed. The abort starts a new epoch, so it cannot explain the failure of a later launch.
-    fn follows_abort(&self, fabric: &Fabric, op: OpId) -> bool {
+    /// The collectives of its own session from which a worker has gone on to this one.
+    fn predecessors(&self, fabric: &Fabric, op: OpId) -> impl Iterator<Item = OpId> {
+        let session = |op| self.records[self.ops[&op]].session;
+        fabric.completed_before(op).filter(move |&earlier| session(earlier) == session(op))
+    }
+
+    /// Whether the workers had gone on to this collective from one that has missed its deadline.
+    /// The abort starts a new epoch, so it cannot explain the failure of a later launch.
+    fn follows_deadline(&self, fabric: &Fabric, op: OpId) -> bool {
         let epoch = self.records[self.ops[&op]].epoch;
-        fabric.completed_before(op).any(|op| {
+        self.predecessors(fabric, op).any(|op| {
             let earlier = &self.records[self.ops[&op]];
-            let was_aborted = earlier.missed_deadline() || earlier.was_dropped();
-            earlier.epoch == epoch && (was_aborted || self.follows_abort(fabric, op))
+            earlier.epoch == epoch
+                && (earlier.missed_deadline() || self.follows_deadline(fabric, op))
         })
     }
 
