@@ -132,7 +132,13 @@ def test_a_trace_outlives_a_folder_that_cannot_be_written(step, tmp_path):
     step()
     with pytest.raises(RuntimeError, match="cannot write a profile to .*file: Not a directory"):
         jax.profiler.stop_trace()
-    session.export_profile_data(tmp_path / "rescued")
+    if jax.__version_info__ >= (0, 12):
+        session.export_profile_data(tmp_path / "rescued")
+    else:
+        # This jax returns no session, and lets a stop that has failed be tried again.
+        (tmp_path / "file").unlink()
+        jax.profiler.stop_trace()
+        (tmp_path / "file").rename(tmp_path / "rescued")
     assert profiles.cluster_processes(profiles.only_run(tmp_path / "rescued")) == EVERYONE
     assert_traces(step, tmp_path / "next")
 
