@@ -68,6 +68,8 @@ class Server:
         self._generation = 0
         # Where the modules of `import_on_workers` are, beside `sys.path`.
         self._roots: list[str] = []
+        # Those that it was given as files, whose names need not be identifiers.
+        self._file_names: set[str] = set()
         _threads.start("modules", self._serve)
 
     def manifest(self) -> Manifest:
@@ -86,7 +88,7 @@ class Server:
                     stem for stem, _, kind in stems if kind in ("", "py") or kind[-2:] == "so"
                 }
         names = {name for name in names if name.isidentifier()} - {"__main__"}
-        return Manifest(self._queue, frozenset(names), self._generation)
+        return Manifest(self._queue, frozenset(names | self._file_names), self._generation)
 
     def import_on_workers(self, module: str | os.PathLike[str] | ModuleType) -> None:
         name = module.__name__ if isinstance(module, ModuleType) else os.fspath(module)
@@ -96,6 +98,7 @@ class Server:
             if not path.exists():
                 raise _native.ClusterError(f"the workers cannot import {name}: there is no {path}")
             root, name = path.parent, path.stem
+            self._file_names.add(name)
         if str(root) not in self._roots:
             self._roots.append(str(root))
         served = set(self._served)

@@ -103,6 +103,13 @@ def joined(tmp_path_factory):
         yield Joined(stack, tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("logs"))
 
 
+def test_a_file_is_imported_whatever_its_name(joined):
+    joined.write("set-up 2.py", "import os\nos.environ['SET_UP'] = '7'")
+    script = "print(remotely(lambda x: x + int(os.environ['SET_UP'])))"
+    done = run(joined.command(script, f"--worker-import={joined.project}/set-up 2.py"))
+    assert done.stdout == "[7.0, 8.0, 9.0, 10.0]\n"
+
+
 def test_a_scripts_modules_are_imported_as_they_are_in_each_run(joined):
     joined.write("model/__init__.py", "from .layers import scale")
     joined.write("model/layers.py", "FACTOR = 2\ndef scale(x):\n    return x * FACTOR")
