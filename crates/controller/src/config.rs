@@ -58,4 +58,9 @@ impl Config {
     pub(crate) fn heartbeat_interval(&self) -> Duration {
         self.heartbeat_timeout / SILENT_BEATS
     }
+
+    /// How often launches are checked for stalls and deadlines.
+    pub(crate) fn stall_interval(&self) -> Duration {
+        self.heartbeat_interval().min(Duration::from_secs(1))
+    }
 }

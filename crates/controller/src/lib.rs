@@ -94,6 +94,7 @@ pub struct Controller {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     Heartbeat,
+    Stalls,
     Parked,
     Deadline(RequestId),
 }
@@ -103,7 +104,10 @@ impl Controller {
     pub fn new(config: Config, now: Instant) -> Self {
         Self {
             now,
-            timers: BTreeSet::from([(now + config.heartbeat_interval(), Timer::Heartbeat)]),
+            timers: BTreeSet::from([
+                (now + config.heartbeat_interval(), Timer::Heartbeat),
+                (now + config.stall_interval(), Timer::Stalls),
+            ]),
             membership: membership::Membership::new(config.workers),
             probes: Default::default(),
             stalls: Default::default(),
@@ -203,6 +207,7 @@ impl Controller {
         while self.next_timer() <= self.now {
             match self.timers.pop_first().expect("it was looked at").1 {
                 Timer::Heartbeat => self.beat(),
+                Timer::Stalls => self.review_stalls(),
                 Timer::Parked => self.parked.may_move = true,
                 Timer::Deadline(run) => self.deadline_passed(run),
             }

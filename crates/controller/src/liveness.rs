@@ -44,7 +44,6 @@ impl Controller {
             }
         }
         self.send(self.up_workers().collect(), Command::Request(HEARTBEAT, WorkerRequest::Stats));
-        self.review_stalls();
     }
 
     /// Notes a sign of life. Returns whether that process still is the worker.

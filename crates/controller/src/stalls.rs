@@ -8,7 +8,7 @@ use byway_protocol::{Code, Error, OpId, SessionId, WorkerId};
 use rustc_hash::FxHashMap;
 
 use crate::ops::{Kind, Stage};
-use crate::{Action, Controller};
+use crate::{Action, Controller, Timer};
 
 /// The most workers that a message names.
 const NAMED_WORKERS: usize = 8;
@@ -38,8 +38,8 @@ struct FrontLaunch {
 }
 
 impl Controller {
-    /// Called at each heartbeat.
     pub(crate) fn review_stalls(&mut self) {
+        self.timers.insert((self.now + self.config.stall_interval(), Timer::Stalls));
         self.membership.slots.iter_mut().for_each(|slot| slot.stall = None);
         let mut earlier = std::mem::take(&mut self.stalls.0);
         for launch in self.front_launches() {

@@ -2,6 +2,8 @@
 
 mod support;
 
+use std::time::Duration;
+
 use byway_array::{DeviceId, DeviceList};
 use byway_controller::{Action, Event, Limits, Request, Response};
 use byway_protocol::{
@@ -193,4 +195,22 @@ fn grant(cluster: &mut Cluster, session: SessionId, stream: u64) -> Option<Resul
 
 fn launches(count: u64) -> Option<Result<Response>> {
     Some(Ok(Response::Count(count)))
+}
+
+#[test]
+fn a_deadline_does_not_wait_for_a_rare_heartbeat() {
+    let mut cluster = Cluster::with(1, |config| {
+        config.heartbeat_timeout = Duration::from_secs(600);
+        config.launch_deadline = Some(Duration::from_secs(3));
+    });
+    let (session, began) = (cluster.open_session(), cluster.now);
+    let program = cluster.load(session, &[0], 0);
+    let stalled = cluster.launch(program);
+    let cancels =
+        |a: &Action| matches!(a, Action::Send(_, Command::Cancel(op, _)) if *op == stalled);
+    while !cluster.actions().iter().any(cancels) {
+        cluster.now = cluster.controller.next_timer();
+        cluster.handle(Event::Timer);
+    }
+    assert_eq!(cluster.now - began, Duration::from_secs(4));
 }

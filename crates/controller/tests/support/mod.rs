@@ -34,7 +34,11 @@ pub struct Loaded {
 
 impl Cluster {
     pub fn new(workers: u32, limits: Limits) -> Self {
-        let config = Config {
+        Self::with(workers, |config| config.limits = limits)
+    }
+
+    pub fn with(workers: u32, change: impl FnOnce(&mut Config)) -> Self {
+        let mut config = Config {
             workers,
             slices: 1,
             team_size: None,
@@ -42,9 +46,10 @@ impl Cluster {
             stall_warning: Duration::from_secs(60),
             launch_deadline: None,
             client_timeout: Duration::from_secs(60),
-            limits,
+            limits: Limits::default(),
             nonce: 0,
         };
+        change(&mut config);
         let now = Instant::now();
         let controller = Controller::new(config, now);
         let mut cluster = Self { controller, now, earlier: Vec::new(), last_id: 0 };
