@@ -4,7 +4,8 @@
 
 use byway_array::{ArraySpec, DType, DeviceId, DeviceList, MemoryKind, Shape, ShardSpec};
 use byway_ifrt::proto::ifrt_request::Request as Wire;
-use byway_ifrt::{ProgramSource, Regroup, Request, Responder, Response, proto};
+use byway_ifrt::{ProgramSource, Request, Responder, Response, proto};
+use byway_protocol::Regroup;
 use prost::Message;
 use prost::bytes::Bytes;
 

@@ -21,17 +21,21 @@ pub fn serialize<T: Counted + Serialize, S: Serializer>(
     runs.map(|run| (&run[0], (run.len() - 1) as u8)).collect::<Runs<&T>>().serialize(serializer)
 }
 
-/// For `#[serde(with = "runs")]`.
+/// For `#[serde(with = "runs")]`. A list has only one encoding, and any other is refused.
 pub fn deserialize<'de, T: Counted + Deserialize<'de>, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Vec<T>, D::Error> {
-    let mut items = Vec::new();
+    let (mut items, mut continuation) = (Vec::new(), None);
     for (first, more) in Runs::<T>::deserialize(deserializer)? {
+        if continuation.as_ref() == Some(&first) {
+            return Err(serde::de::Error::custom("a run is split before it is full"));
+        }
         let (before, count) = (items.len(), usize::from(more) + 1);
         items.extend(std::iter::successors(Some(first), T::successor).take(count));
         if items.len() - before < count {
             return Err(serde::de::Error::custom("a run goes past the last id"));
         }
+        continuation = items.last().filter(|_| more < u8::MAX).and_then(T::successor);
     }
     Ok(items)
 }

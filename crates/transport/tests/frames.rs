@@ -122,6 +122,13 @@ proptest! {
 }
 
 #[test]
+fn a_run_of_ids_that_is_split_early_is_refused() {
+    let kind = encode(&Command::Free(Vec::new()))[0];
+    assert!(decode::<Command>(&[kind, 2, 0, 0, 2, 255]).is_ok());
+    assert!(decode::<Command>(&[kind, 2, 0, 0, 1, 255]).is_err());
+}
+
+#[test]
 fn a_launch_with_a_thousand_arrays_is_small() {
     let free: Vec<_> = (5000..6000).map(BufferId).collect();
     let args: Vec<_> = free.iter().copied().map(Shards::Whole).collect();
