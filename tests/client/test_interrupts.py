@@ -25,6 +25,11 @@ SCRIPT = """
             y = step(y)
             pathlib.Path(path).write_text(str(taken))
 
+    # Python overlooks a signal that comes just before a sleep, until that has ended.
+    def idle():
+        while True:
+            time.sleep(0.01)
+
     def remotely(function):
         return colocated_python(function).specialize(out_specs_fn=lambda x: x)(kept)
 
@@ -190,7 +195,7 @@ def test_only_a_second_ctrl_c_interrupts_colocated_code(script, tmp_path):
     assert script.interrupt() == "KeyboardInterrupt"
     touched = (tmp_path / "spinning").stat().st_mtime
     eventually(lambda: (tmp_path / "spinning").stat().st_mtime > touched + 0.5)
-    assert script.interrupt_again("time.sleep(600)") == "KeyboardInterrupt"
+    assert script.interrupt_again("idle()") == "KeyboardInterrupt"
     eventually(lambda: not (tmp_path / "spinning").exists())
 
 
@@ -198,7 +203,7 @@ def test_dropped_colocated_code_holds_up_no_later_call(script):
     script.begin("remotely(lambda x: time.sleep(600) or x).block_until_ready()")
     eventually(script.queued)
     assert script.interrupt() == "KeyboardInterrupt"
-    assert script.interrupt_again("time.sleep(600)") == "KeyboardInterrupt"
+    assert script.interrupt_again("idle()") == "KeyboardInterrupt"
     assert script.run("remotely(lambda x: x * 3)") == "[3. 3. 3.]"
 
 
@@ -207,7 +212,7 @@ def test_ctrl_c_keeps_a_save_and_the_steps_before_it(frozen, tmp_path):
     frozen.run("(saver := __import__('orbax.checkpoint').checkpoint.StandardCheckpointer())")
     frozen.tell_worker(signal.SIGSTOP)
     frozen.run(f"run_ahead('{tmp_path}/progress', 20) or saver.save('{tmp_path}/c', {{'y': y}})")
-    frozen.begin("time.sleep(600)")
+    frozen.begin("idle()")
     assert frozen.interrupt() == "KeyboardInterrupt"
     frozen.tell_worker(signal.SIGCONT)
     restored = f"saver.wait_until_finished() or saver.restore('{tmp_path}/c', {{'y': y}})['y']"

@@ -118,8 +118,7 @@ fn may_stay(connection: &UnixStream) -> bool {
     if is_own_process(connection.peer_cred().ok()) {
         return true;
     }
-    let (Ok(place), Ok(socket)) =
-        (REFUSED.try_acquire(), connection.as_fd().try_clone_to_owned())
+    let (Ok(place), Ok(socket)) = (REFUSED.try_acquire(), connection.as_fd().try_clone_to_owned())
     else {
         return false;
     };
