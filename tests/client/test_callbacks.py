@@ -155,3 +155,10 @@ def test_the_error_of_a_pure_callback_is_raised_once():
     with pytest.raises(jax.errors.JaxRuntimeError, match="ZeroDivisionError"):
         fail(1.0).block_until_ready()
     jax.effects_barrier()
+
+
+def test_the_barrier_raises_the_error_of_a_pure_callback_whose_result_is_not_read():
+    jax.jit(lambda x: jax.pure_callback(lambda _: {}["unread"], like(x), x))(1.0)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="KeyError: 'unread'"):
+        jax.effects_barrier()
+    jax.effects_barrier()

@@ -97,6 +97,13 @@ impl Effects {
 }
 
 impl Controller {
+    /// Whether `text` is that of an error which the session's script has been given.
+    pub fn was_shown(&self, session: SessionId, text: &str) -> bool {
+        let mut errors =
+            self.sessions.get(&session).into_iter().flat_map(|own| &own.effects.errors);
+        errors.any(|(error, stream)| stream.is_none() && text.contains(&*error.message))
+    }
+
     pub(crate) fn error_shown(&mut self, session: SessionId, error: &Error) {
         if let Some(session) = self.sessions.get_mut(&session) {
             *session.effects.remember(error, None) = None;

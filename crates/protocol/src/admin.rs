@@ -78,6 +78,8 @@ pub enum SessionRequest {
     Import(Bytes),
     /// Fails the requests that wait for a compiler.
     CancelCompiles,
+    /// Gives whether the script has been given the error with this text, other than in a status.
+    WasShown(String),
     /// A first Ctrl-C: notes which work is queued.
     Mark,
     /// Waits at most this long for the marked work, and gives how much of it is left.

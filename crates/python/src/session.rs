@@ -87,6 +87,10 @@ impl Session {
         self.call(py, SessionRequest::CancelCompiles)
     }
 
+    fn was_shown(&self, py: Python<'_>, error: String) -> PyResult<bool> {
+        self.call(py, SessionRequest::WasShown(error))
+    }
+
     fn mark(&self, py: Python<'_>) -> PyResult<()> {
         self.call(py, SessionRequest::Mark)
     }

@@ -42,6 +42,24 @@ class _Group:
     last_launch: Any = None
 
 
+@dataclasses.dataclass
+class _PureToken:
+    """The token of a launch whose callbacks are all pure. Natively their error is raised once, by
+    the call. Here `jax.effects_barrier` raises it, unless reading a result has done so."""
+
+    token: Any
+    session: _native.Session
+
+    def block_until_ready(self) -> None:
+        try:
+            self.token.block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            with suppress(_native.ClusterError):
+                if self.session.was_shown(str(error)):
+                    return
+            raise
+
+
 # By the executable's `id`, since it takes no weak reference.
 _groups: "weakref.WeakValueDictionary[int, _Group]" = weakref.WeakValueDictionary()
 
@@ -90,14 +108,16 @@ def launching(launcher: Any) -> Iterator[None]:
             with suppress(jax.errors.JaxRuntimeError):
                 _threads.interruptibly(group.last_launch.block_until_ready)
         group.settings, group.context = settings, context
-    tokens = dispatch.runtime_tokens.output_runtime_tokens
+    tokens: dict[Any, Any] = dispatch.runtime_tokens.output_runtime_tokens
     earlier = tokens.get(devices[0])
     yield
-    group.last_launch = tokens.pop(devices[0])
-    # The error of a pure callback is raised once, and natively not by `jax.effects_barrier` too.
-    has_effects = launcher.has_unordered_effects or launcher.ordered_effects
-    if (token := group.last_launch if has_effects else earlier) is not None:
-        tokens[devices[0]] = token
+    group.last_launch = tokens[devices[0]]
+    if not (launcher.has_unordered_effects or launcher.ordered_effects):
+        # It has a place of its own, so that it does not hide the error of an earlier effect.
+        session = backend.session_of(executable.client)
+        tokens[devices[0], "pure"] = _PureToken(tokens.pop(devices[0]), session)
+        if earlier is not None:
+            tokens[devices[0]] = earlier
 
 
 def is_in_callback() -> bool:

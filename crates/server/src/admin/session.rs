@@ -44,6 +44,9 @@ pub async fn answer(
         SessionRequest::FollowOutput => *lines = Some(driver.update(|c| c.logs.follow_session(id))),
         SessionRequest::DrainOutput => driver.read(|core| core.logs.flush_session(id)).await,
         SessionRequest::Import(request) => imports::add(driver, id, request).await?,
+        SessionRequest::WasShown(text) => {
+            return Ok(encode(&driver.read(|core| core.controller().was_shown(id, &text))));
+        }
         SessionRequest::Environment => {
             let request = encode(&HostRequest::Environment);
             return Ok(encode(&driver.ask_feature(driver.any_worker()?, HOST, request).await?));

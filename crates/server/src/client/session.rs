@@ -99,7 +99,9 @@ impl Session {
             }
             Asked::Wait(handles) => Request::Wait(handles),
             Asked::IsDeleted(handle) => Request::IsDeleted(handle),
-            Asked::FetchStatus(handle) => Request::FetchStatus(handle),
+            Asked::FetchStatus(handle) => {
+                return core.request(session, Request::FetchStatus(handle), Waiter::Status(caller));
+            }
             Asked::Download { array, host_buffer, strides } => {
                 let waiter = Waiter::Download(caller, host_buffer);
                 return core.request(session, Request::Download { array, strides }, waiter);

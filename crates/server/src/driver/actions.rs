@@ -96,6 +96,9 @@ impl Core {
                 }
                 self.answer(caller, result);
             }
+            (Waiter::Status(caller), result) => {
+                self.send_response(caller, result.map(|_| Answer::Done))
+            }
             (Waiter::EndOfSpan(op), _) => byway_spans::leave(op.0),
             (Waiter::Download(caller, handle), Ok(Response::Downloading { op, is_imminent })) => {
                 self.await_offer(caller, handle, op, is_imminent)

@@ -51,6 +51,8 @@ pub enum Waiter {
     Nobody,
     Task(oneshot::Sender<Result<Response>>),
     Client(Caller),
+    /// A run's status. The client fetches it unasked, so its error may never reach the script.
+    Status(Caller),
     /// A launch of the program with this name, whose time in the queue goes into a trace.
     TracedLaunch(Caller, Arc<str>),
     EndOfSpan(OpId),
@@ -112,6 +114,14 @@ impl Core {
         if let Err(error) = &result {
             self.handle(Event::ErrorShown(caller.session, error.clone()));
         }
+        self.send_response(caller, result);
+    }
+
+    pub(super) fn send_response(
+        &mut self,
+        caller: Caller,
+        result: Result<byway_ifrt::Response<'_>>,
+    ) {
         if let Ok(session) = self.sessions.find(caller.session) {
             session.responses.push(caller.reply_to, result, caller.is_streamed);
         }
