@@ -56,7 +56,12 @@ def block_until_ready(stock: Callable[..., None], self: Any) -> None:
 
     if tokens:
         _threads.interruptibly(wait)
-    stock(self)
+    try:
+        stock(self)
+    except jax.errors.JaxRuntimeError:
+        # jax 0.11.2 would keep the failed token, and raise its error at every later barrier.
+        self.clear()
+        raise
     if colocated_calls.are_pending:
         backend.fence(client)
         _, errors = backend.session_of(client).finish(stream=pacing.stream())
