@@ -1,6 +1,7 @@
 """Arrays on their way up, down, and between workers."""
 
 import itertools
+import sys
 
 import byway
 import jax
@@ -168,6 +169,19 @@ def test_pathwaysutils_splits_and_concatenates_by_mesh_axis(mesh):
     np.testing.assert_array_equal(halves[1], MATRIX[4:])
     joined = concatenate_by_mesh_axis.concatenate_by_mesh_axis([h + 1 for h in halves], "w")
     np.testing.assert_array_equal(joined, MATRIX + 1)
+
+
+def test_ctrl_c_at_the_very_start_of_a_conversion_to_numpy_is_not_lost():
+    def interrupt(frame, event, arg):
+        if event == "call":
+            raise KeyboardInterrupt
+
+    x = jnp.arange(3)
+    with pytest.raises(KeyboardInterrupt):
+        # Python removes the hook once it has raised.
+        sys.setprofile(interrupt)
+        np.asarray(x)
+    assert np.asarray(x).tolist() == [0, 1, 2]
 
 
 def test_the_buffer_protocol_and_dlpack_export_a_copy():

@@ -5,10 +5,11 @@
 //! slot can hand out a view that belongs to another object.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::OnceLock;
 
-use pyo3::exceptions::PyAttributeError;
+use pyo3::exceptions::{PyAttributeError, PyException};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 use pyo3::{PyResult, ffi};
@@ -19,6 +20,21 @@ type GetBuffer = unsafe extern "C" fn(*mut ffi::PyObject, *mut ffi::Py_buffer, c
 const TP_AS_BUFFER: usize = 20;
 
 static FORWARDING: OnceLock<(GetBuffer, Py<PyAny>)> = OnceLock::new();
+
+thread_local! {
+    /// The address of the object whose export a signal has just cut short, and the exception.
+    static INTERRUPT: Cell<Option<(usize, PyErr)>> = const { Cell::new(None) };
+}
+
+/// Raises the exception with which a signal has cut short this thread's last export, if that was of
+/// this object. Python cannot catch it for itself, since it may come before the first `try`.
+#[pyfunction]
+pub fn raise_export_interrupt(object: &Bound<'_, PyAny>) -> PyResult<()> {
+    match INTERRUPT.take() {
+        Some((address, error)) if address == object.as_ptr().addr() => Err(error),
+        _ => Ok(()),
+    }
+}
 
 /// Has each object of this type export the buffer of `exporter(object)`, unless that is `None`.
 /// Only one type can be changed in this way.
@@ -52,10 +68,14 @@ unsafe extern "C" fn get_buffer(
     // SAFETY: Python calls the slot with the GIL, a live object and a view to fill.
     unsafe {
         let py = Python::assume_attached();
+        INTERRUPT.take();
         match exporter.bind(py).call1((Bound::from_borrowed_ptr(py, object),)) {
             Ok(other) if other.is_none() => stock(object, view, flags),
             Ok(other) => ffi::PyObject_GetBuffer(other.as_ptr(), view, flags),
             Err(error) => {
+                if !error.is_instance_of::<PyException>(py) {
+                    INTERRUPT.set(Some((object.addr(), error.clone_ref(py))));
+                }
                 error.restore(py);
                 -1
             }

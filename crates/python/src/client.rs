@@ -12,6 +12,7 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("FIRST_PREFETCH_STREAM", byway_protocol::FIRST_PREFETCH_STREAM)?;
     module.add_function(wrap_pyfunction!(sever_connections, module)?)?;
     module.add_function(wrap_pyfunction!(crate::buffers::forward_buffers, module)?)?;
+    module.add_function(wrap_pyfunction!(crate::buffers::raise_export_interrupt, module)?)?;
     module.add_function(wrap_pyfunction!(crate::host::concerns_xla, module)?)
 }
 

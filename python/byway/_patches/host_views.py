@@ -1,7 +1,6 @@
 """What needs an array or a program in this process's memory, served through a local copy: the
 buffer protocol, DLPack in both directions, and the cost analysis of a lowered program."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,18 +11,14 @@ from jax._src.interpreters import pxla
 from byway import _native
 from byway._patches import backend, callbacks, platforms
 
-# NumPy swallows whatever the buffer protocol raises, even Ctrl-C, and goes on to `__array__`.
-_cut_short = threading.local()
-
 
 def install() -> None:
     _native.forward_buffers(ArrayImpl, _buffer_exporter)
 
 
 def array(stock: Callable[..., Any], self: Any, *args: Any, **options: Any) -> Any:
-    wait, _cut_short.wait = getattr(_cut_short, "wait", None), None
-    if wait is not None and wait[0] == id(self):
-        raise wait[1]
+    # NumPy swallows whatever the buffer protocol raises, even Ctrl-C, and goes on to `__array__`.
+    _native.raise_export_interrupt(self)
     return stock(self, *args, **options)
 
 
@@ -62,12 +57,7 @@ def hlo_module_cost_analysis(stock: Callable[..., Any], client: Any, module: Any
 def _buffer_exporter(x: Any) -> Any:
     if not _is_remote_shard(x):
         return None
-    _cut_short.wait = None
-    try:
-        value = x._value
-    except (KeyboardInterrupt, SystemExit) as signalled:
-        _cut_short.wait = id(x), signalled
-        raise
+    value = x._value
     # NumPy asks for this first, so its own types take the shortest way.
     return value if x.dtype.char in "?bhilqBHILQefdFD" else _copy_to(platforms.local_cpu(), x)
 
