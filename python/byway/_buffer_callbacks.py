@@ -55,6 +55,13 @@ def detach(args: Sequence[Any]) -> Sequence[Any]:
     return [Context(reason), *map(Buffer, args[1:])]
 
 
+def inputs(args: Sequence[Any]) -> list[Any] | None:
+    """The values that a buffer callback only reads, or `None` for any other callback."""
+    if not args or not isinstance(args[0], ExecutionContext):
+        return None
+    return [np.asarray(buffer) for buffer in args[1:] if not buffer.writeable]
+
+
 def outputs(args: Sequence[Any]) -> list[Any] | None:
     """The buffers that a buffer callback fills, or `None` for any other callback."""
     if not args or not isinstance(args[0], ExecutionContext | Context):

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use byway_array::ArraySpec;
 use byway_protocol::{
-    CallbackMessage, CallbackQueueId, Command, Error, Handle, OpId, Result, SessionId, Welcome,
-    WorkerId,
+    CallbackMessage, CallbackQueueId, Command, Error, Handle, KeptId, OpId, Result, SessionId,
+    Welcome, WorkerId,
 };
 
 #[cfg(doc)]
@@ -37,7 +37,11 @@ pub enum Action {
     Respond(RequestId, Result<Response>),
     /// Send each of these host buffers to its workers, as the parts of an upload in this order.
     /// Each ends in [`Event::PartSent`] or [`Event::UploadFailed`].
-    Feed(SessionId, OpId, Vec<(Handle, WorkerSet)>),
+    Feed(SessionId, OpId, Vec<(Handle, WorkerSet)>, Feed),
+    /// Drop the bytes of the uploads that began as these ops, and the shares of these buffers.
+    Forget(SessionId, Vec<OpId>, Vec<KeptId>),
+    /// A session has begun to wait for a recovery, or no longer does.
+    Recovering(SessionId, bool),
     /// Take these host buffers from the client, and throw them away.
     Discard(SessionId, Vec<Handle>),
     /// Put this in a client's callback queue.
@@ -46,6 +50,18 @@ pub enum Action {
     Membership(MembershipChange),
     /// Tell the operator.
     Warn(String),
+}
+
+/// Where the bytes of an upload come from, and what becomes of them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Feed {
+    /// They come from the client, and only pass through.
+    Once,
+    /// They come from the client. The caller keeps them, under the op that the upload began as, and
+    /// reads them to their end even if the op fails.
+    Keep(OpId),
+    /// They are those that have been kept, or are being read, under this op.
+    Again(OpId),
 }
 
 /// A change in who the workers are.

@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use byway_protocol::{OpId, SessionId};
 
-use crate::ops::{AfterWait, Kind, Op};
+use crate::ops::{Kind, Op};
 use crate::parked::Condition;
 use crate::sessions::ended;
+use crate::waits::AfterWait;
 use crate::{Controller, RequestId, Response};
 
 /// A client that is held back may hold the GIL that its callbacks need, or a callback may have sent
@@ -34,8 +35,20 @@ impl Controller {
     /// Whether the session's requests must not be read before a [`Read`](crate::Request::Read) has
     /// been answered.
     pub fn must_pause(&self, session: SessionId) -> bool {
-        let is_spared = |own: &crate::sessions::Session| own.is_paced && own.unfinished < MOST_OPS;
-        self.sessions.get(&session).is_some_and(|own| own.full && !is_spared(own))
+        let is_spared = || self.sessions[&session].is_paced && self.can_take_more(session);
+        self.is_full(session, None) && !is_spared()
+    }
+
+    /// Whether the session has no room for more work, or none for that of one thread.
+    pub(crate) fn is_full(&self, session: SessionId, stream: Option<u64>) -> bool {
+        let recovery = self.recoveries.get(&session);
+        self.sessions.get(&session).is_some_and(|own| own.full)
+            || recovery.is_some_and(|own| own.holds_back(&self.config.limits, stream))
+    }
+
+    fn can_take_more(&self, session: SessionId) -> bool {
+        let logged = self.recoveries.get(&session).map_or(0, |recovery| recovery.logged_ops());
+        self.sessions[&session].unfinished.max(logged) < MOST_OPS
     }
 
     /// Whether a full session may be held up by nothing but its own callbacks, and has room to go on.
@@ -43,7 +56,7 @@ impl Controller {
         let own = &self.sessions[&session];
         let queues = [own.callback_queue, own.module_queue].into_iter().flatten();
         let mut calls = queues.filter_map(|queue| self.callbacks.oldest_call(queue));
-        own.unfinished < MOST_OPS && calls.any(|since| self.now - since >= CALLBACK_DELAY)
+        self.can_take_more(session) && calls.any(|since| self.now - since >= CALLBACK_DELAY)
     }
 
     /// Answers with how many more launches the thread with this execution stream may make, as soon
@@ -66,7 +79,7 @@ impl Controller {
         let load = loads.iter().copied().max().unwrap_or(0);
         if load + slowest <= BUDGET_MICROS {
             // Copies and uploads can fill a session as well.
-            if client.full && !self.may_overfill(session) {
+            if self.is_full(session, Some(stream)) && !self.may_overfill(session) {
                 return self.park(session, id, Condition::HasRoom { stream }, None);
             }
             return self.respond(id, Ok(Response::Count((BUDGET_MICROS - load) / slowest)));
@@ -76,7 +89,8 @@ impl Controller {
         let mut ahead: Vec<OpId> =
             queued.iter().filter(|(_, op, _)| is_in_the_way(op)).map(|q| q.0).collect();
         ahead.sort_unstable();
-        self.wait(vec![ahead[ahead.len() / 8]], &[], AfterWait::Grant { session, id, stream });
+        let next = AfterWait::Grant { session, id, stream };
+        self.wait(session, vec![ahead[ahead.len() / 8]], &[], next);
     }
 
     /// What an op counts against a stream's budget. A task in the stream's lane is a call of
@@ -87,7 +101,7 @@ impl Controller {
             Kind::Launch { program, stream: own, .. } if own == stream => {
                 Some(cost(self.programs[&program].micros))
             }
-            Kind::Feature { lane } if lane == Some(stream) => Some(cost(None)),
+            Kind::Feature { lane, .. } if lane == Some(stream) => Some(cost(None)),
             _ => None,
         }
     }

@@ -43,6 +43,13 @@ impl Buffer {
     fn rare(&mut self) -> &mut Rare {
         self.rare.get_or_insert_default()
     }
+
+    fn error(&self, shard: Option<DeviceId>, map: &Topology) -> Option<&Error> {
+        let rare = self.rare.as_ref()?;
+        let hit = |worker| shard.is_none_or(|device| map.worker(device) == Some(worker));
+        let loss = rare.lost.iter().find(|(worker, _)| hit(*worker)).map(|loss| &loss.1);
+        rare.error.as_ref().or(loss)
+    }
 }
 
 #[derive(Default)]
@@ -67,6 +74,41 @@ impl Buffers {
     /// The form of a buffer that someone holds.
     pub fn held(&self, id: BufferId) -> &BufferSpec {
         &self.live[&id].form
+    }
+
+    pub fn form(&self, id: BufferId) -> Arc<BufferSpec> {
+        self.live[&id].form.clone()
+    }
+
+    /// Whether someone holds a buffer, or any of its shards.
+    pub fn is_held(&self, id: BufferId) -> bool {
+        self.live.contains_key(&id)
+    }
+
+    /// The op that has yet to make a buffer that someone holds.
+    pub fn producer(&self, id: BufferId) -> Option<OpId> {
+        self.live[&id].producer
+    }
+
+    /// Whether someone still holds all of a buffer, or one shard, and that has not failed.
+    pub fn is_intact(&self, id: BufferId, shard: Option<DeviceId>, map: &Topology) -> bool {
+        self.live.get(&id).is_some_and(|buffer| {
+            let holds = buffer.rare.as_ref().map(|rare| &rare.shard_holds);
+            let is_held = holds.zip(shard).is_some_and(|(holds, one)| holds.contains_key(&one));
+            (buffer.whole_holds > 0 || is_held) && buffer.error(shard, map).is_none()
+        })
+    }
+
+    /// The error that all of a held buffer gives, or one shard of it.
+    pub fn error(&self, id: BufferId, shard: Option<DeviceId>, map: &Topology) -> Option<&Error> {
+        self.live[&id].error(shard, map)
+    }
+
+    /// Replaces the errors of a held buffer that were waiting for a recovery.
+    pub fn give_up(&mut self, id: BufferId, reword: impl Fn(&Error) -> Error) {
+        let Rare { error, lost, .. } = self.held_mut(id).rare();
+        let errors = error.iter_mut().chain(lost.iter_mut().map(|loss| &mut loss.1));
+        errors.filter(|error| error.is_recoverable).for_each(|error| *error = reword(error));
     }
 
     /// Adds a buffer, held by its producer.
@@ -113,18 +155,11 @@ impl Buffers {
         map: &Topology,
         producers: &mut Vec<OpId>,
     ) -> Result<()> {
-        let mut visit = |id, device: Option<DeviceId>| {
+        shards.parts().try_for_each(|(id, device)| {
             let buffer = &self.live[&id];
             producers.extend(buffer.producer.filter(|op| producers.last() != Some(op)));
-            let Some(rare) = &buffer.rare else { return Ok(()) };
-            let hit = |worker| device.is_none_or(|device| map.worker(device) == Some(worker));
-            let loss = rare.lost.iter().find(|(worker, _)| hit(*worker)).map(|loss| &loss.1);
-            rare.error.as_ref().or(loss).cloned().map_or(Ok(()), Err)
-        };
-        match shards {
-            Shards::Whole(id) => visit(*id, None),
-            Shards::Picked(picks) => picks.iter().try_for_each(|p| visit(p.buffer, Some(p.device))),
-        }
+            buffer.error(device, map).cloned().map_or(Ok(()), Err)
+        })
     }
 
     pub fn hold(&mut self, shards: &Shards) {

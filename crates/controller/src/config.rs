@@ -21,10 +21,40 @@ pub struct Config {
     pub launch_deadline: Option<Duration>,
     /// A callback fails if its client has not answered for this long while other clients wait.
     pub client_timeout: Duration,
+    /// What is done about lost workers.
+    pub recovery: RecoveryConfig,
     /// How far work may run ahead.
     pub limits: Limits,
     /// A random number, which tells this cluster's relayed commands from another's.
     pub nonce: u64,
+}
+
+/// What is done about lost workers.
+#[derive(Debug, Clone, Copy)]
+pub struct RecoveryConfig {
+    /// Whether lost arrays are made again.
+    pub mode: RecoveryMode,
+    /// How long a session waits for a replacement. There is none if workers are never replaced.
+    pub timeout: Option<Duration>,
+    /// The most bytes of uploads, callbacks' results and mirrors that the controller holds.
+    pub memory: u64,
+}
+
+/// Whether lost arrays are made again, and what follows if they then have other values.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RecoveryMode {
+    /// Recovery gives up if it cannot reproduce what the script has seen.
+    Exact,
+    /// It warns and goes on.
+    Loose,
+    /// There is no log and no snapshot.
+    Off,
+}
+
+impl Default for RecoveryConfig {
+    fn default() -> Self {
+        Self { mode: RecoveryMode::Exact, timeout: Some(Duration::from_secs(60)), memory: 1 << 30 }
+    }
 }
 
 /// How far the controller lets work run ahead.
@@ -35,11 +65,16 @@ pub struct Limits {
     /// The estimated work that a worker may have queued, in microseconds. It is also about how long
     /// one session's launch waits behind those of another.
     pub window_micros: u64,
+    /// The logged ops at which a session counts as full. It takes a snapshot at half as many.
+    pub logged_ops: usize,
+    /// The least time between two snapshots that nothing forces.
+    pub snapshot_interval: Duration,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { session_ops: 1024, window_micros: 30_000 }
+        let snapshot_interval = Duration::from_secs(1);
+        Self { session_ops: 1024, window_micros: 30_000, logged_ops: 16_384, snapshot_interval }
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use byway_protocol::{Code, Error, OpId, WorkerId};
+use byway_protocol::{Code, Error, OpId, SessionId, WorkerId};
 use rustc_hash::FxHashMap;
 
 use crate::{Array, Controller, RequestId, Timer};
@@ -25,6 +25,7 @@ pub struct WorkerGroups {
 pub struct Deadlines(FxHashMap<RequestId, Deadline>);
 
 struct Deadline {
+    session: SessionId,
     at: Instant,
     limit: Duration,
     groups: Arc<WorkerGroups>,
@@ -60,6 +61,7 @@ impl WorkerGroups {
 impl Controller {
     pub(crate) fn set_deadline<'a>(
         &mut self,
+        session: SessionId,
         id: RequestId,
         limit: Duration,
         groups: Arc<WorkerGroups>,
@@ -74,7 +76,8 @@ impl Controller {
             producers.extend(ops.into_iter().map(|op| (group, op)));
         }
         self.timers.insert((at, Timer::Deadline(id)));
-        self.deadlines.0.insert(id, Deadline { at, limit, groups, tasks, producers, probe: None });
+        let deadline = Deadline { session, at, limit, groups, tasks, producers, probe: None };
+        self.deadlines.0.insert(id, deadline);
     }
 
     pub(crate) fn clear_deadline(&mut self, id: RequestId) {
@@ -87,7 +90,19 @@ impl Controller {
     pub(crate) fn deadline_passed(&mut self, id: RequestId) {
         let mut deadline = self.deadlines.0.remove(&id).expect("it has a timer");
         let silent = deadline.probe.map(|probe| self.probes.end(probe));
-        let is_pending = |op: &OpId| self.ops.live.get(op).is_some_and(|op| op.error.is_none());
+        let session = deadline.session;
+        // A recovery is nobody's lateness, and what it runs again gets its whole time.
+        let recovery = self.recoveries.get(&session);
+        let restart = recovery.and_then(|recovery| recovery.paused_until(self.now));
+        if let Some(at) = restart.map(|end| end + deadline.limit).filter(|&at| at > self.now) {
+            (deadline.probe, deadline.at) = (None, at);
+            self.timers.insert((at, Timer::Deadline(id)));
+            return drop(self.deadlines.0.insert(id, deadline));
+        }
+        let is_pending = |&op: &OpId| {
+            let op = self.ops.live.get(&self.latest_attempt(session, op));
+            op.is_some_and(|op| op.error.is_none())
+        };
         if !deadline.tasks.iter().any(is_pending) {
             return;
         }
@@ -110,6 +125,8 @@ impl Controller {
         };
         let (call, seconds) = (&groups.call, deadline.limit.as_secs_f64());
         let error = Error::new(Code::Aborted, format!("{call} timed out after {seconds} s, {why}"));
-        deadline.tasks.into_iter().for_each(|task| self.fail(task, error.clone()));
+        for task in deadline.tasks {
+            self.fail(self.latest_attempt(session, task), error.clone());
+        }
     }
 }

@@ -105,6 +105,7 @@ impl Controller {
     }
 
     pub(crate) fn error_shown(&mut self, session: SessionId, error: &Error) {
+        self.note_shown(session, &error.message);
         if let Some(session) = self.sessions.get_mut(&session) {
             *session.effects.remember(error, None) = None;
         }

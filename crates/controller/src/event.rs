@@ -7,8 +7,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use byway_array::ArraySpec;
 use byway_protocol::{
-    CallbackQueueId, Error, Execute, Handle, OpId, Program, Registration, Regroup, Report, Result,
-    SessionId, Upload, WorkerId,
+    CallbackAnswer, CallbackQueueId, Error, Execute, Handle, OpId, Program, Registration, Regroup,
+    Report, Result, SessionId, Upload, WorkerId,
 };
 
 #[cfg(doc)]
@@ -55,6 +55,8 @@ pub enum Event {
         /// How it ended, for the user.
         cause: String,
     },
+    /// Whoever starts the workers of this slot has stopped trying.
+    NoReplacement(WorkerId),
     /// A worker's process has printed a line. The last few are shown if it is lost.
     Printed {
         /// Its slot.
@@ -83,6 +85,8 @@ pub enum Event {
     PartSent(OpId),
     /// The bytes of an upload will not come.
     UploadFailed(OpId, Error),
+    /// The client has taken all bytes of the download that began as this op, or wants no more.
+    DownloadEnded(SessionId, OpId),
     /// The caller has done its own part of a [`Request::ExecutePlan`], and this is the run's status.
     PlanFinished(RequestId, Result<()>),
     /// A client is ready to run callbacks.
@@ -95,8 +99,8 @@ pub enum Event {
         queue: CallbackQueueId,
         /// The number of the call.
         number: u64,
-        /// What the worker is told.
-        answer: Bytes,
+        /// What it has made of it.
+        answer: CallbackAnswer,
     },
 }
 
@@ -112,6 +116,9 @@ pub enum Request {
         /// The byte strides that the client wants.
         strides: Option<Vec<usize>>,
     },
+    /// Has the download that began as this op offered again, since its worker was lost before the
+    /// client had all its bytes. Responds when that has ended.
+    DownloadAgain(OpId),
     /// Makes arrays from other arrays.
     Regroup {
         /// The old arrays.
@@ -152,6 +159,8 @@ pub enum Request {
     Read,
     /// The client paces itself with [`Grant`](Self::Grant), so it is read for longer.
     Paced,
+    /// The session gets the errors of lost workers at once from now on.
+    DisableRecovery,
     /// Responds when the thread with this execution stream may launch again, with
     /// [`Response::Count`] of launches.
     Grant(u64),
@@ -169,6 +178,7 @@ pub enum Request {
     /// Waits at most this long for the marked work. Gives [`Response::Count`] of what is left.
     Settle(Option<Duration>),
     /// A second Ctrl-C: fails the ops that have not been sent, and the marked launches, with this.
+    /// It also gives up a recovery.
     Interrupt(Error),
 }
 

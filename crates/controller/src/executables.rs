@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use byway_protocol::{CALLBACK_STREAM, Error, Execute, Handle, OpId, ProgramId, Result, SessionId};
 
-use crate::ops::AfterWait;
+use crate::waits::AfterWait;
 use crate::{Array, Controller, Effect, Executable, NewHandles, Plan, RequestId, Response};
 
 #[derive(Clone)]
@@ -167,7 +167,7 @@ impl Controller {
                         Some(self.session(session)?.effects.start(Effect::Callback, run.stream));
                 }
                 if has_callbacks || end.status.is_some() {
-                    self.wait(vec![op], &[], AfterWait::EndRun(end));
+                    self.wait(session, vec![op], &[], AfterWait::EndRun(end));
                 }
                 (Some(op), results)
             }

@@ -28,6 +28,7 @@ impl Controller {
     /// Takes a worker's report that its share of an op has failed.
     pub(crate) fn failed(&mut self, worker: WorkerId, id: OpId, error: Error) {
         let Some(op) = self.ops.live.get(&id).filter(|op| op.is_sent()) else { return };
+        let error = Error { is_recoverable: false, ..error };
         if !error.secondary || op.error.is_some() {
             return self.accept_failure(worker, id, error);
         }
@@ -55,6 +56,7 @@ impl Controller {
         // The survivors' connections to it are of no use to its replacement.
         self.epoch = Epoch(self.epoch.0 + 1);
         self.buffers.lose(worker, &error);
+        self.charge_loss(worker, &error);
         for loaded in self.programs.values_mut() {
             if loaded.placement.workers.contains(&worker) && !loaded.unaware.contains(&worker) {
                 loaded.unaware.push(worker);
@@ -67,6 +69,7 @@ impl Controller {
         self.suspects.reports.retain(|(reporter, ..)| *reporter != worker);
         self.suspects.probes.remove(&worker);
         self.review_suspects();
+        self.note_lost_arrays(&error);
         self.send(self.topology().workers().collect(), Command::PeerLost(worker));
     }
 
@@ -79,6 +82,7 @@ impl Controller {
     /// Has a feature's task, and all that reads it, fail in other words if the error is a worker's.
     /// The task must have been submitted last.
     pub(crate) fn explain(&mut self, id: OpId, groups: Arc<WorkerGroups>) {
+        self.log_groups(id, &groups);
         let op = self.ops.live_mut(id);
         match &mut op.error {
             Some(error) if error.worker.is_some() => {
@@ -97,7 +101,10 @@ impl Controller {
         let is_broken = group.front().is_some_and(|oldest| oldest.broken);
         let has_failed = |id| self.ops.live.get(&id).is_none_or(|op| op.error.is_some());
         let failed = group.iter().take_while(|member| is_broken && has_failed(member.op)).count();
-        if let Some(last) = group.drain(..failed).next_back() {
+        let loss = group.iter().take(failed).find_map(|member| member.loss.clone());
+        let last = group.drain(..failed).next_back();
+        if let Some(last) = last {
+            group.iter_mut().for_each(|later| later.loss = later.loss.take().or(loss.clone()));
             self.epoch = Epoch(self.epoch.0 + 1);
             let resume = Command::Resume { through: last.position, epoch: self.epoch };
             self.actions.push_back(Action::Send(workers.clone(), resume));
@@ -127,7 +134,9 @@ impl Controller {
                 let cancel = Command::Cancel(id, error.clone());
                 self.actions.push_back(Action::Send(op.silent_workers().collect(), cancel));
             }
-            if let Kind::Upload { parts, .. } = &mut op.kind {
+            // An upload that a recovery may run again still needs its host buffers.
+            let may_run_again = error.is_recoverable && self.recoveries.contains_key(&op.session);
+            if let (Kind::Upload { parts, .. }, false) = (&mut op.kind, may_run_again) {
                 let unwanted = parts.drain(..).map(|(host_buffer, _)| host_buffer).collect();
                 self.actions.push_back(Action::Discard(op.session, unwanted));
             }
@@ -140,23 +149,35 @@ impl Controller {
     /// Inheriting an error is not enough for that. Its inputs may have failed only on other workers,
     /// and a recovery would then abort whichever sound launch its own have gone on to.
     fn mark_broken(&mut self, id: OpId) {
-        let Some(workers) = self.ops.live.get(&id).map(|op| op.workers.clone()) else { return };
+        let Some(op) = self.ops.live.get(&id) else { return };
+        let (workers, loss) = (op.workers.clone(), op.error.clone().filter(|e| e.is_recoverable));
         let mut group = self.queue.groups.get_mut(&workers).into_iter().flatten();
         if let Some(member) = group.find(|member| member.op == id) {
-            member.broken = true;
+            (member.broken, member.loss) = (true, loss);
             self.review_group(&workers);
         }
     }
 
     fn accept_failure(&mut self, worker: WorkerId, id: OpId, error: Error) {
+        let cause = self.abort_cause(id, &error);
+        let error =
+            cause.unwrap_or_else(|| self.recovery_failure(id, Error { secondary: false, ..error }));
         self.fail(id, error);
         self.done(worker, id, 0);
+    }
+
+    /// The loss that is to blame, if a launch was sound and was only aborted with a broken one.
+    fn abort_cause(&self, id: OpId, error: &Error) -> Option<Error> {
+        let op = self.ops.live.get(&id)?;
+        let member = self.queue.groups.get(&op.workers)?.iter().find(|member| member.op == id)?;
+        let is_echo = error.secondary || error.code == Code::Aborted;
+        member.loss.clone().filter(|_| is_echo && self.recoveries.contains_key(&op.session))
     }
 
     fn review_suspects(&mut self) {
         if self.suspects.probes.is_empty() {
             for (worker, id, error) in std::mem::take(&mut self.suspects.reports) {
-                self.accept_failure(worker, id, Error { secondary: false, ..error });
+                self.accept_failure(worker, id, error);
             }
         }
     }

@@ -66,6 +66,7 @@ impl Controller {
     /// Lets go of the arrays' data and keeps their handles. Unknown handles are passed over.
     pub(crate) fn delete(&mut self, session: SessionId, handles: impl IntoIterator<Item = Handle>) {
         let Some(session) = self.sessions.get_mut(&session) else { return };
+        session.has_released = true;
         for handle in handles {
             if let Some(Ok(array)) = session.arrays.get_mut(&handle).and_then(Option::take) {
                 self.buffers.release(&array.shards);
@@ -76,6 +77,7 @@ impl Controller {
     /// Forgets the handles. Unknown ones are passed over.
     pub(crate) fn destruct(&mut self, session: SessionId, handles: &[Handle]) {
         let Some(session) = self.sessions.get_mut(&session) else { return };
+        session.has_released = true;
         for handle in handles {
             if let Some(Some(Ok(array))) = session.arrays.remove(handle) {
                 self.buffers.release(&array.shards);

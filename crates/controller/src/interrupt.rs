@@ -20,14 +20,17 @@ impl Controller {
         Ok(())
     }
 
-    /// How many launches and colocated calls from before the mark have no outcome yet.
+    /// How many launches and colocated calls from before the mark have no outcome yet, and how
+    /// many ops wait for a recovery.
     pub(crate) fn backlog(&self, session: SessionId) -> usize {
         let Some(own) = self.sessions.get(&session) else { return 0 };
         let (newest, mark) = own.mark;
         let ops =
             self.ops.live.iter().filter(|(_, op)| op.session == session && op.error.is_none());
         let effects = own.effects.unfinished(Selection { mark, stream: None });
+        let recovery = self.recoveries.get(&session);
         ops.filter(|(id, op)| is_launch_before(newest, **id, op)).count()
+            + recovery.map_or(0, |recovery| recovery.withheld_through(newest))
             + effects.filter(|&effect| effect == Effect::Colocated).count()
     }
 
@@ -35,6 +38,7 @@ impl Controller {
     /// the mark even if they are under way.
     pub(crate) fn interrupt(&mut self, session: SessionId, error: &Error) -> Result<()> {
         let (mark, _) = self.session(session)?.mark;
+        self.give_up(session, "Ctrl-C ended the wait");
         let own = self.ops.live.iter().filter(|(_, op)| op.session == session);
         let unwanted = own.filter(|(id, op)| !op.is_sent() || is_launch_before(mark, **id, op));
         let mut unwanted: Vec<OpId> = unwanted.map(|(id, _)| *id).collect();
@@ -45,5 +49,5 @@ impl Controller {
 }
 
 fn is_launch_before(mark: OpId, id: OpId, op: &Op) -> bool {
-    id <= mark && matches!(op.kind, Kind::Launch { .. })
+    op.entry.unwrap_or(id) <= mark && matches!(op.kind, Kind::Launch { .. })
 }

@@ -13,6 +13,7 @@
 //!    one session, so aborting that worker's collectives harms no other group and no other session.
 //! 4. Every op ends in success or an error, and an error reaches all that depends on it.
 //! 5. Every request gets exactly one response.
+//! 6. No session is shown the error of a loss while `recovery` may yet undo it.
 
 mod action;
 mod addresses;
@@ -35,23 +36,25 @@ mod ops;
 mod parked;
 mod placement;
 mod plans;
+mod recovery;
 mod reports;
 mod schedule;
 mod sessions;
 mod stalls;
 mod submit;
 mod transfer;
+mod waits;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Instant;
 
 use byway_protocol::{Command, Epoch, ProgramId, Result, SessionId, Topology};
 use rustc_hash::FxHashMap;
 
-pub use action::{Action, MembershipChange, NewHandles, Response};
+pub use action::{Action, Feed, MembershipChange, NewHandles, Response};
 pub use arrays::Array;
 pub use back_pressure::MIN_LAUNCHES_AHEAD;
-pub use config::{Config, Limits};
+pub use config::{Config, Limits, RecoveryConfig, RecoveryMode};
 pub use deadlines::WorkerGroups;
 pub use effects::Effect;
 pub use event::{Event, Executable, Request, RequestId};
@@ -59,10 +62,10 @@ pub use fan_out::{LARGEST_TEAM, TeamDelivery};
 pub use membership::{Incarnation, Slot};
 pub use ops::Activity;
 pub use placement::WorkerSet;
-pub use plans::{Bodies, FeatureTask, Plan, Value};
+pub use plans::{Bodies, FeatureTask, Plan, Rerun, Value};
 pub use sessions::SessionSize;
 
-use crate::ops::AfterWait;
+use crate::waits::AfterWait;
 
 /// Knows where every shard is, orders all work, and decides what has failed.
 pub struct Controller {
@@ -84,8 +87,12 @@ pub struct Controller {
     buffers: buffers::Buffers,
     programs: FxHashMap<ProgramId, schedule::LoadedProgram>,
     ops: ops::Ops,
+    waits: waits::Waits,
     queue: schedule::Queue,
     suspects: failure::Suspects,
+    /// Of the sessions that recover from losses.
+    recoveries: BTreeMap<SessionId, recovery::Recovery>,
+    recovery: recovery::Shared,
     epoch: Epoch,
     last_id: u64,
     actions: VecDeque<Action>,
@@ -96,6 +103,7 @@ enum Timer {
     Heartbeat,
     Stalls,
     Parked,
+    Recovery,
     Deadline(RequestId),
 }
 
@@ -122,8 +130,11 @@ impl Controller {
             buffers: Default::default(),
             programs: Default::default(),
             ops: Default::default(),
+            waits: Default::default(),
             queue: Default::default(),
             suspects: Default::default(),
+            recoveries: BTreeMap::new(),
+            recovery: recovery::Shared::new(config.workers),
             epoch: Epoch(0),
             last_id: 0,
             actions: VecDeque::new(),
@@ -141,6 +152,7 @@ impl Controller {
             Event::Heard(from) => _ = self.hear(from),
             Event::Disconnected(worker, cause) => self.lose(worker, &cause),
             Event::ProcessEnded { worker, pid, cause } => self.process_ended(worker, pid, &cause),
+            Event::NoReplacement(worker) => self.no_replacement(worker),
             Event::Printed { worker, pid, line } => self.membership.note_line(worker, pid, line),
             Event::OpenSession(session) => self.open_session(session),
             Event::CloseSession(session) => self.close_session(session),
@@ -148,6 +160,7 @@ impl Controller {
             Event::ErrorShown(session, error) => self.error_shown(session, &error),
             Event::PartSent(upload) => self.part_sent(upload),
             Event::UploadFailed(upload, error) => self.fail(upload, error),
+            Event::DownloadEnded(session, download) => self.download_ended(session, download),
             Event::PlanFinished(id, result) => self.plan_finished(id, result),
             Event::OpenCallbackQueue(queue) => self.open_callback_queue(queue),
             Event::CloseCallbackQueue(queue) => self.close_callback_queue(queue),
@@ -160,13 +173,14 @@ impl Controller {
     /// The next thing to do, if there is any.
     pub fn poll(&mut self) -> Option<Action> {
         while self.actions.is_empty() {
-            while let Some((next, outcome)) = self.ops.ended_waits.pop_front() {
+            while let Some((next, outcome)) = self.waits.ended.pop_front() {
                 self.after_wait(next, outcome);
             }
+            self.review_recoveries();
             self.dispatch();
             self.review_parked();
             self.buffers.flush(&mut self.actions);
-            if self.ops.ended_waits.is_empty() {
+            if self.waits.ended.is_empty() && !self.recovery.must_review {
                 break;
             }
         }
@@ -197,9 +211,12 @@ impl Controller {
             && self.buffers.is_empty()
             && self.programs.is_empty()
             && self.ops.is_empty()
+            && self.waits.is_empty()
             && self.suspects.is_empty()
             && self.runs.is_empty()
             && self.parked.is_empty()
+            && self.recoveries.is_empty()
+            && self.recovery.is_empty()
             && self.workers.iter().all(|worker| worker.load == 0 && worker.group.is_none())
     }
 
@@ -209,6 +226,7 @@ impl Controller {
                 Timer::Heartbeat => self.beat(),
                 Timer::Stalls => self.review_stalls(),
                 Timer::Parked => self.parked.may_move = true,
+                Timer::Recovery => self.tick_recovery(),
                 Timer::Deadline(run) => self.deadline_passed(run),
             }
         }
@@ -220,6 +238,7 @@ impl Controller {
             AfterWait::Grant { session, id, stream } => self.grant(session, id, stream),
             AfterWait::EndRun(run) => self.end_run(run, outcome),
             AfterWait::Plan(id) => self.plan_ended(id, outcome),
+            AfterWait::Job(job) => self.job_step_ended(job, outcome),
         }
     }
 

@@ -222,6 +222,7 @@ impl Controller {
         let forms = !members.is_formed && members.slots.iter().rev().all(|s| s.info.is_some());
         members.is_formed |= forms;
         self.workers[worker.index()].down = None;
+        self.recovery.worker_up(worker);
         self.reform_team(worker);
         self.actions.push_back(Action::Membership(MembershipChange::Up(worker)));
         self.actions.extend(forms.then_some(Action::Membership(MembershipChange::Formed)));
@@ -241,7 +242,9 @@ impl Controller {
         let Registration { host, pid, .. } = slot.registration.as_ref().expect("it has joined");
         let (pid, story) = (*pid, slot.with_last_lines(*pid, cause));
         let message = format!("worker {worker} on {host} (pid {pid}) was lost: {story}");
-        let error = Error::new(Code::DataLoss, message).on(worker);
+        let error =
+            Error { is_recoverable: true, ..Error::new(Code::DataLoss, message).on(worker) };
+        let silence = self.config.heartbeat_interval() * slot.silent_beats.saturating_sub(1);
         let was_up = std::mem::replace(&mut slot.state, WorkerState::Lost) == WorkerState::Up;
         (slot.loss, slot.port) = (Some(error.clone()), None);
         self.membership.up -= usize::from(was_up);
@@ -255,6 +258,7 @@ impl Controller {
         self.actions.push_back(Action::Membership(lost));
         self.reform_team(worker);
         if self.membership.is_fixed {
+            self.recovery.worker_down(worker, self.now, silence, cause);
             self.worker_lost(worker, error);
         }
         for applicant in &self.membership.applicants {

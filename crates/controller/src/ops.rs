@@ -1,10 +1,9 @@
-//! The graph of unfinished ops, and the waits on them.
+//! The graph of unfinished ops.
 //!
 //! An op is *queued* until nothing blocks it, then *sent*, and is forgotten once each of its workers
 //! has answered. It is *committed* when its outputs are sure to come without further help from the
 //! controller or a client; only then may ops that read them be sent.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use byway_protocol::{
@@ -13,22 +12,10 @@ use byway_protocol::{
 use rustc_hash::FxHashMap;
 
 use crate::buffers::BufferSpec;
-use crate::executables::RunEnd;
 use crate::failure::client_gone;
 use crate::placement::{Placement, WorkerSet};
-use crate::{Array, Controller, RequestId, WorkerGroups};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-struct WaitId(u64);
-
-/// What follows when a wait ends.
-#[derive(Debug, Clone, Copy)]
-pub enum AfterWait {
-    Respond(RequestId),
-    Grant { session: SessionId, id: RequestId, stream: u64 },
-    EndRun(RunEnd),
-    Plan(RequestId),
-}
+use crate::waits::WaitId;
+use crate::{Controller, Rerun, WorkerGroups};
 
 /// What one worker has been sent and has not answered.
 #[derive(Debug, Clone, Default)]
@@ -42,13 +29,12 @@ pub struct Activity {
 #[derive(Default)]
 pub struct Ops {
     pub live: FxHashMap<OpId, Op>,
-    /// For each wait that has not ended, how many ops it still needs.
-    waits: FxHashMap<WaitId, (usize, AfterWait)>,
-    pub ended_waits: VecDeque<(AfterWait, Result<()>)>,
 }
 
 pub struct Op {
     pub session: SessionId,
+    /// Its entry in the session's log, which has the id of its first attempt.
+    pub entry: Option<OpId>,
     pub label: Arc<str>,
     pub kind: Kind,
     pub workers: WorkerSet,
@@ -63,9 +49,10 @@ pub struct Op {
     /// The ops that must be sent after it.
     pub followers: Vec<OpId>,
     pub committed: bool,
-    waits: Vec<WaitId>,
+    pub waits: Vec<WaitId>,
 }
 
+#[derive(Clone)]
 pub enum Kind {
     Launch {
         program: ProgramId,
@@ -83,7 +70,13 @@ pub enum Kind {
     Transfer,
     Feature {
         lane: Option<u64>,
+        rerun: Rerun,
     },
+    /// Keeps its inputs for a recovery.
+    Keep,
+    Mirror,
+    /// Makes buffers from kept ones.
+    Restore,
 }
 
 pub enum Stage {
@@ -91,6 +84,7 @@ pub enum Stage {
     Queued { blockers: usize, inputs: Vec<Shards>, payload: TaskPayload },
     Sent {
         silent: Vec<bool>,
+        /// The workers that have not answered, and one more while its results are being kept.
         missing: usize,
         /// For a launch, its place in the global order.
         position: u64,
@@ -100,6 +94,7 @@ pub enum Stage {
 }
 
 /// What the workers of a task are told. A launch has no payload.
+#[derive(Clone)]
 pub enum TaskPayload {
     None,
     Shared(Work),
@@ -112,13 +107,13 @@ pub struct OpSpec {
     pub kind: Kind,
     pub workers: WorkerSet,
     pub inputs: Vec<Shards>,
-    pub outputs: Vec<Arc<BufferSpec>>,
+    pub outputs: Arc<[Arc<BufferSpec>]>,
     pub payload: TaskPayload,
 }
 
 impl Ops {
     pub fn is_empty(&self) -> bool {
-        self.live.is_empty() && self.waits.is_empty() && self.ended_waits.is_empty()
+        self.live.is_empty()
     }
 
     pub fn live_mut(&mut self, id: OpId) -> &mut Op {
@@ -147,20 +142,6 @@ impl Op {
 }
 
 impl Controller {
-    /// Waits until these ops have succeeded and these arrays have their values, or one has failed.
-    pub(crate) fn wait(&mut self, mut ops: Vec<OpId>, arrays: &[Array], next: AfterWait) {
-        ops.retain(|op| self.ops.live.contains_key(op));
-        let error = ops.iter().find_map(|op| self.ops.live[op].error.clone());
-        let shards = arrays.iter().map(|array| &array.shards);
-        let outcome = error.map_or_else(|| self.inspect(shards, &mut ops), Err);
-        if ops.is_empty() || outcome.is_err() {
-            return self.ops.ended_waits.push_back((next, outcome));
-        }
-        let wait = WaitId(self.next_id());
-        self.ops.waits.insert(wait, (ops.len(), next));
-        ops.into_iter().for_each(|op| self.ops.live_mut(op).waits.push(wait));
-    }
-
     /// Notes that all bytes of one of an upload's parts are on their way to its workers.
     pub(crate) fn part_sent(&mut self, upload: OpId) {
         if let Some(Op { kind: Kind::Upload { unsent, .. }, .. }) = self.ops.live.get_mut(&upload) {
@@ -174,14 +155,21 @@ impl Controller {
     /// Takes a worker's report that its share of an op is complete.
     pub(crate) fn done(&mut self, worker: WorkerId, id: OpId, busy_micros: u32) {
         let Some(op) = self.ops.live.get_mut(&id) else { return };
-        let (Stage::Sent { silent, missing, micros, .. }, Ok(index)) =
+        let (Stage::Sent { silent, micros, .. }, Ok(index)) =
             (&mut op.stage, op.workers.binary_search(&worker))
         else {
             return;
         };
         if std::mem::take(&mut silent[index]) {
-            *missing -= 1;
             *micros = busy_micros.max(*micros);
+            self.count_down(id);
+        }
+    }
+
+    /// Finishes a sent op if this was the last thing that it waited for.
+    pub(crate) fn count_down(&mut self, id: OpId) {
+        if let Stage::Sent { missing, .. } = &mut self.ops.live_mut(id).stage {
+            *missing -= 1;
             if *missing == 0 {
                 self.finish(id);
             }
@@ -204,15 +192,34 @@ impl Controller {
     }
 
     pub(crate) fn enqueue(&mut self, session: SessionId, op_spec: OpSpec) -> OpId {
-        let OpSpec { label, kind, workers, inputs, outputs, payload } = op_spec;
         let id = OpId(self.next_id());
+        let entry = self.log_op(session, id, &op_spec);
+        self.enqueue_attempt(session, id, entry, op_spec, Vec::new());
+        id
+    }
+
+    /// Queues an op for the first time, or again with the waits of its earlier attempts.
+    pub(crate) fn enqueue_attempt(
+        &mut self,
+        session: SessionId,
+        id: OpId,
+        entry: Option<OpId>,
+        op_spec: OpSpec,
+        waits: Vec<WaitId>,
+    ) {
+        let OpSpec { label, kind, workers, inputs, outputs, payload } = op_spec;
         let mut producers = Vec::new();
-        let down = workers.iter().find_map(|worker| self.workers[worker.index()].down.clone());
+        let down = workers.iter().find_map(|&worker| self.down_error(session, worker));
         let closed = (!self.sessions.contains_key(&session)).then(client_gone);
         let error = self.inspect(inputs.iter(), &mut producers).err().or(down).or(closed);
-        let mut blockers = 0;
+        let error = error.or_else(|| self.refusal(session, &kind, &workers));
+        let mut blockers = usize::from(self.enter_gate(session, id, entry, &kind));
         for producer in producers {
             let producer = self.ops.live_mut(producer);
+            // It blocks no worker while it waits there, and must take its inputs before any launch.
+            if matches!(kind, Kind::Keep) && producer.is_sent() {
+                continue;
+            }
             producer.readers.push(id);
             blockers += usize::from(!producer.committed);
         }
@@ -223,6 +230,7 @@ impl Controller {
         inputs.iter().for_each(|input| self.buffers.hold(input));
         let op = Op {
             session,
+            entry,
             label,
             kind,
             workers,
@@ -234,9 +242,9 @@ impl Controller {
             readers: Vec::new(),
             followers: Vec::new(),
             committed: false,
-            waits: Vec::new(),
+            waits,
         };
-        outputs.into_iter().for_each(|form| self.buffers.create(id, form));
+        outputs.iter().for_each(|form| self.buffers.create(id, form.clone()));
         self.ops.live.insert(id, op);
         if blockers == 0 {
             self.queue.unblocked.push_back(id);
@@ -244,7 +252,6 @@ impl Controller {
         if let Some(error) = error {
             self.fail(id, error);
         }
-        id
     }
 
     /// Lets the readers of an op's outputs go ahead.
@@ -270,16 +277,10 @@ impl Controller {
     pub(crate) fn publish(&mut self, id: OpId) {
         self.commit(id);
         self.parked.may_move = true;
+        self.log_outcome(id);
         let op = self.ops.live.get_mut(&id).expect("the op is unfinished");
         op.output_ids().for_each(|output| self.buffers.settle(output, op.error.as_ref()));
-        for wait in op.waits.drain(..) {
-            let Some((needed, next)) = self.ops.waits.get_mut(&wait) else { continue };
-            *needed -= 1;
-            if *needed == 0 || op.error.is_some() {
-                self.ops.ended_waits.push_back((*next, op.error.clone().map_or(Ok(()), Err)));
-                self.ops.waits.remove(&wait);
-            }
-        }
+        op.waits.drain(..).for_each(|wait| self.waits.advance(wait, op.error.as_ref()));
     }
 
     /// Forgets an op that no worker will report on again.
@@ -289,6 +290,7 @@ impl Controller {
         }
         let op = self.ops.live.remove(&id).expect("the op is unfinished");
         self.retire(id, &op);
+        self.recovery.note_finished(id, &op);
         if let Some(session) = self.sessions.get_mut(&op.session) {
             session.unfinished -= 1;
             self.parked.may_move = true;
@@ -302,6 +304,7 @@ impl Controller {
     ///
     /// A session's launches keep their order on each worker. An upload stays behind the launches
     /// before it, so that a client that runs ahead cannot fill the workers' memory with batches.
+    /// So does a restore.
     fn leaders(
         &mut self,
         session: SessionId,
@@ -315,8 +318,10 @@ impl Controller {
         let last = &mut session.last_launch;
         let mut leaders: Vec<OpId> = match kind {
             Kind::Launch { .. } => workers.iter().filter_map(|&w| last.insert(w, id)).collect(),
-            Kind::Upload { .. } => workers.iter().filter_map(|w| last.get(w).copied()).collect(),
-            Kind::Feature { lane: Some(lane) } => {
+            Kind::Upload { .. } | Kind::Restore => {
+                workers.iter().filter_map(|w| last.get(w).copied()).collect()
+            }
+            Kind::Feature { lane: Some(lane), .. } => {
                 session.last_in_lane.insert(*lane, id).into_iter().collect()
             }
             _ => Vec::new(),

@@ -78,13 +78,16 @@ impl Controller {
                 self.respond(id, Ok(Response::Done))
             }
             Condition::Readable if is_due => self.park(session, id, condition, None),
-            Condition::HasRoom { stream } if !own.full || is_due => self.grant(session, id, stream),
+            Condition::HasRoom { stream } if !self.is_full(session, Some(stream)) || is_due => {
+                self.grant(session, id, stream)
+            }
             Condition::EffectsEnded(selection)
                 if is_due || own.effects.unfinished(selection).next().is_none() =>
             {
                 let effects = &mut self.sessions.get_mut(&session).expect("it is open").effects;
                 let unfinished = effects.unfinished(selection).count();
                 let errors = effects.take_errors(selection.stream);
+                errors.iter().for_each(|text| self.note_shown(session, text));
                 self.respond(id, Ok(Response::Finished { unfinished, errors }))
             }
             Condition::Settled if is_due || self.backlog(session) == 0 => {

@@ -13,7 +13,7 @@ use byway_protocol::{Error, OpId, Regroup, Result, SessionId, WorkerId};
 use rustc_hash::FxHashMap;
 
 use crate::executables::RunEnd;
-use crate::ops::AfterWait;
+use crate::waits::AfterWait;
 use crate::{Array, Controller, Effect, RequestId, Response, WorkerGroups};
 
 /// The steps of one run, in their order.
@@ -59,6 +59,22 @@ pub struct FeatureTask {
     pub outputs: Vec<Arc<ArraySpec>>,
     /// Tasks of one session that name the same lane run one after the other.
     pub lane: Option<u64>,
+    /// Whether a recovery may run it again.
+    pub rerun: Rerun,
+}
+
+/// When a recovery may run a task again.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rerun {
+    /// At any time. It only makes its results from its inputs.
+    Always,
+    /// At any time, but it reads storage, which may change. So its results are kept at once.
+    WhileStored,
+    /// Until it has finished. It writes, and can deal with what an earlier attempt has left.
+    UnlessFinished,
+    /// Only if it has not been sent. It runs the user's code, which may leave state on its workers,
+    /// so it finishes only once its results are kept.
+    Never,
 }
 
 /// The instructions of a [`FeatureTask`].
@@ -129,6 +145,10 @@ impl Runs {
         self.ends.insert(id, end);
     }
 
+    pub fn forget_replies(&mut self, task: OpId) {
+        self.replies.get_mut(&task).into_iter().for_each(Vec::clear);
+    }
+
     pub fn note_reply(&mut self, task: OpId, reply: Bytes) {
         self.replies.get_mut(&task).into_iter().for_each(|replies| replies.push(reply.clone()));
     }
@@ -163,12 +183,12 @@ impl Controller {
         }
         if let (Some(groups), Some((limit, inputs))) = (groups, timeout) {
             let inputs = inputs.iter().map(|(group, value)| (*group, &arrays[value.index]));
-            self.set_deadline(id, limit, groups, tasks.clone(), inputs);
+            self.set_deadline(session, id, limit, groups, tasks.clone(), inputs);
         }
         let (results, last) = (select(&arrays, &results), tasks.last().copied());
         self.runs.replies.extend(tasks.iter().map(|&task| (task, Vec::new())));
         self.runs.tasks.insert(id, tasks.clone());
-        self.wait(tasks, &results, AfterWait::Plan(id));
+        self.wait(session, tasks, &results, AfterWait::Plan(id));
         Ok((last, results))
     }
 

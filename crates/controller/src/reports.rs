@@ -14,7 +14,8 @@ impl Controller {
         match report {
             Report::Done { op, micros } => {
                 if !payload.is_empty() {
-                    self.runs.note_reply(op, payload);
+                    self.note_kept(worker, op, &payload);
+                    self.runs.note_reply(self.first_attempt(op), payload);
                 }
                 self.done(worker, op, micros);
             }
@@ -32,15 +33,17 @@ impl Controller {
             Report::Ready(Ok(info)) => self.ready(worker, info),
             Report::Ready(Err(error)) => self.lose(from, &format!("it could not start: {error}")),
             Report::Request(number, request) => self.take_worker_request(from, number, request),
+            Report::Evicted => self.evicted(worker),
+            Report::Offer(op, size) => self.log_offer(op, size, &payload),
             // These carry bytes, which the caller moves.
-            Report::Offer(..) | Report::Lent(..) | Report::Chunk(_) | Report::Response(..) => {}
+            Report::Lent(..) | Report::Chunk(_) | Report::Response(..) => {}
         }
     }
 
     fn take_worker_request(&mut self, from: Incarnation, number: u64, request: ControllerRequest) {
         let answer = match request {
-            ControllerRequest::Callback { queue, body } => {
-                return self.call_back(queue, from, number, body);
+            ControllerRequest::Callback { queue, body, site } => {
+                return self.call_back(queue, (from, number), body, site);
             }
             ControllerRequest::Locate(peer) => self.locate(peer),
             ControllerRequest::Claim(session, key) => self.claim(from, session, key),

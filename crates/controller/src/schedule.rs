@@ -13,7 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::buffers::BufferSpec;
 use crate::ops::{Kind, Op, Stage, TaskPayload};
 use crate::placement::{Placement, WorkerSet};
-use crate::{Action, Controller};
+use crate::{Action, Controller, Feed};
 
 /// What any launch is taken to cost at least, which bounds how many a worker has queued.
 const LEAST_MICROS: u64 = 100;
@@ -37,8 +37,8 @@ pub struct LoadedProgram {
     pub label: Arc<str>,
     pub placement: Arc<Placement>,
     pub results: Arc<[Arc<ArraySpec>]>,
-    pub forms: Vec<Arc<BufferSpec>>,
-    /// Its executable, and its unfinished launches.
+    pub forms: Arc<[Arc<BufferSpec>]>,
+    /// Its executable, its unfinished launches, and those in a log.
     holds: usize,
     /// Those of its workers that have not been sent it.
     pub unaware: Vec<WorkerId>,
@@ -67,6 +67,8 @@ pub struct Collective {
     pub epoch: Epoch,
     /// Whether it cannot complete on all its workers, so that some of them pause or are stuck.
     pub broken: bool,
+    /// The loss that has broken it, or an earlier launch whose abort may hit it too.
+    pub loss: Option<Error>,
 }
 
 impl Controller {
@@ -189,7 +191,8 @@ impl Controller {
     /// be reading. And aborting `last` also aborts the launch that a faster worker has gone on to,
     /// which must not be another session's, or one that a second Ctrl-C would spare.
     fn may_follow(&self, id: OpId, session: SessionId, last: &Collective) -> bool {
-        let is_marked = |op| self.sessions.get(&session).is_some_and(|own| op <= own.mark.0);
+        let mark = self.sessions.get(&session).map(|own| own.mark.0);
+        let is_marked = |op| mark.is_some_and(|mark| self.first_attempt(op) <= mark);
         last.epoch == self.epoch && last.session == session && is_marked(last.op) == is_marked(id)
     }
 
@@ -197,7 +200,7 @@ impl Controller {
     fn leave_queue(&mut self, id: OpId) {
         let op = self.ops.live_mut(id);
         let (outputs, workers, is_sent) = (op.output_ids(), op.workers.len(), op.error.is_none());
-        let followers = std::mem::take(&mut op.followers);
+        let (followers, mut feed) = (std::mem::take(&mut op.followers), Feed::Once);
         if is_sent {
             let sent = Stage::Sent {
                 silent: vec![true; workers],
@@ -214,6 +217,7 @@ impl Controller {
                 Kind::Launch { .. } => self.send_launch(id, inputs),
                 _ => self.send_task(id, inputs, payload),
             }
+            feed = self.log_sent(id);
         }
         outputs.for_each(|output| self.buffers.hand_over(output, is_sent));
         followers.into_iter().for_each(|follower| self.unblock(follower));
@@ -225,18 +229,20 @@ impl Controller {
                         .iter()
                         .for_each(|worker| forget(&mut session.last_launch, worker, id));
                 }
-                Kind::Feature { lane: Some(lane) } => forget(&mut session.last_in_lane, &lane, id),
+                Kind::Feature { lane: Some(lane), .. } => {
+                    forget(&mut session.last_in_lane, &lane, id)
+                }
                 _ => {}
             }
         }
         match &mut op.kind {
             _ if !is_sent => self.finish(id),
-            Kind::Launch { .. } | Kind::Transfer => self.commit(id),
+            Kind::Launch { .. } | Kind::Transfer | Kind::Restore => self.commit(id),
             Kind::Upload { parts, .. } => {
-                self.actions.push_back(Action::Feed(op.session, id, std::mem::take(parts)))
+                self.actions.push_back(Action::Feed(op.session, id, std::mem::take(parts), feed))
             }
             // A feature may take any time, and a launch that waited for it would block its worker.
-            Kind::Feature { .. } | Kind::Download => {}
+            Kind::Feature { .. } | Kind::Download | Kind::Keep | Kind::Mirror => {}
         }
     }
 
@@ -271,7 +277,8 @@ impl Controller {
                 VecDeque::new()
             });
             let session = op.session;
-            group.push_back(Collective { op: id, session, position, epoch, broken: false });
+            let (broken, loss) = (false, None);
+            group.push_back(Collective { op: id, session, position, epoch, broken, loss });
         }
         let free = self.buffers.release_args(&args, &op.workers);
         let (program, first_output) = (*program, op.first_output);
@@ -282,10 +289,12 @@ impl Controller {
     fn send_task(&mut self, id: OpId, inputs: Vec<Shards>, payload: TaskPayload) {
         let op = &self.ops.live[&id];
         let outputs = self.describe(op.output_ids());
+        let attempt = self.entry_of(op).map_or(0, |entry| entry.runs);
         let command = |work| {
             let (inputs, outputs) = (inputs.clone(), outputs.clone());
             let (session, first_output) = (op.session, op.first_output);
-            Command::Task(Box::new(Task { op: id, session, inputs, first_output, outputs, work }))
+            let task = Task { op: id, session, attempt, inputs, first_output, outputs, work };
+            Command::Task(Box::new(task))
         };
         match payload {
             TaskPayload::Shared(work) => {

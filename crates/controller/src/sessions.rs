@@ -9,8 +9,8 @@ use rustc_hash::FxHashMap;
 use crate::effects::{Effects, Selection};
 use crate::executables::{Loaded, RunStatus};
 use crate::failure::client_gone;
-use crate::ops::AfterWait;
 use crate::parked::Condition;
+use crate::waits::AfterWait;
 use crate::{Array, Controller, Request, RequestId, Response};
 
 #[derive(Default)]
@@ -26,6 +26,8 @@ pub struct Session {
     pub unfinished: usize,
     pub full: bool,
     pub is_paced: bool,
+    /// Whether it has let go of an array since its log was last trimmed.
+    pub has_released: bool,
     pub effects: Effects,
     /// The newest op and the newest effect at the last first Ctrl-C.
     pub mark: (OpId, u64),
@@ -69,11 +71,13 @@ impl Controller {
 
     pub(crate) fn open_session(&mut self, session: SessionId) {
         self.sessions.insert(session, Session::default());
+        self.start_recovery(session);
     }
 
     /// Frees a session's arrays and drops its work, apart from launches and transfers under way.
     pub(crate) fn close_session(&mut self, session: SessionId) {
         let Some(closed) = self.sessions.remove(&session) else { return };
+        self.end_recovery(session, &ended());
         for array in closed.arrays.into_values().flatten().flatten() {
             self.buffers.release(&array.shards);
         }
@@ -144,6 +148,7 @@ impl Controller {
                 self.session(session)?.is_paced = true;
                 self.parked.may_move = true;
             }
+            Request::DisableRecovery => self.disable_recovery(session),
             Request::ServeModules(queue) => self.session(session)?.module_queue = Some(queue),
             Request::Mark => self.mark(session)?,
             Request::Interrupt(error) => self.interrupt(session, &error)?,
@@ -156,9 +161,13 @@ impl Controller {
         match request {
             Request::Wait(handles) => {
                 let arrays = self.arrays(session, &handles)?;
-                self.wait(Vec::new(), &arrays, AfterWait::Respond(id));
+                self.wait(session, Vec::new(), &arrays, AfterWait::Respond(id));
             }
-            Request::WaitForOp(op) => self.wait(vec![op], &[], AfterWait::Respond(id)),
+            Request::WaitForOp(op) => self.wait(session, vec![op], &[], AfterWait::Respond(id)),
+            Request::DownloadAgain(op) => {
+                self.download_again(session, op)?;
+                self.wait(session, vec![op], &[], AfterWait::Respond(id));
+            }
             Request::RunPlan(args, plan) => {
                 let args = self.arrays(session, &args)?;
                 self.run_plan(session, id, *plan, args)?;

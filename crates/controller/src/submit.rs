@@ -109,7 +109,7 @@ impl Controller {
             label: "upload".into(),
             workers: placement.workers.clone(),
             inputs: Vec::new(),
-            outputs: vec![Arc::new(BufferSpec { placement, spec: spec.shard_spec()? })],
+            outputs: [Arc::new(BufferSpec { placement, spec: spec.shard_spec()? })].into(),
             kind: Kind::Upload { unsent: routes.len(), parts: routes },
             payload: TaskPayload::Shared(Work::Upload { parts }),
         };
@@ -134,7 +134,7 @@ impl Controller {
             label: "download".into(),
             workers: Arc::new([self.placements.home(shard.device)]),
             inputs: vec![self.pick(vec![shard])],
-            outputs: Vec::new(),
+            outputs: Arc::default(),
             kind: Kind::Download,
             payload: TaskPayload::Shared(Work::Download { strides }),
         };
@@ -164,7 +164,7 @@ impl Controller {
         task: FeatureTask,
         inputs: Vec<Array>,
     ) -> Result<(OpId, Vec<Array>)> {
-        let FeatureTask { feature, label, bodies, outputs, lane, .. } = task;
+        let FeatureTask { feature, label, bodies, outputs, lane, rerun, .. } = task;
         let work = |body| Work::Feature { name: feature.clone(), body, lane };
         let (workers, payload) = match bodies {
             Bodies::Shared(devices, body) => {
@@ -200,8 +200,8 @@ impl Controller {
             label,
             workers,
             inputs,
-            outputs: buffers,
-            kind: Kind::Feature { lane },
+            outputs: buffers.into(),
+            kind: Kind::Feature { lane, rerun },
             payload,
         };
         Ok(self.enqueue_with_results(session, op_spec, outputs))

@@ -132,10 +132,11 @@ impl Controller {
             label: "transfer".into(),
             workers: payload.keys().copied().collect(),
             inputs: vec![self.pick(read.into_iter().map(|shard| array.shard(shard)).collect())],
-            outputs: vec![Arc::new(BufferSpec {
+            outputs: [Arc::new(BufferSpec {
                 placement: self.placements.of(to.devices())?,
                 spec: new,
-            })],
+            })]
+            .into(),
             kind: Kind::Transfer,
             payload: TaskPayload::Each(
                 payload

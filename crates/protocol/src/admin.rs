@@ -33,7 +33,7 @@ pub enum AdminRequest {
     /// Waits for the next [`CallbackMessage`] of a queue.
     TakeCallback(CallbackQueueId),
     /// Gives a worker the result of the call with this number.
-    AnswerCallback(CallbackQueueId, u64, Bytes),
+    AnswerCallback(CallbackQueueId, u64, CallbackAnswer),
     /// Adds to a worker's log.
     WriteLogs(Output),
     /// Gives a list of [`LogLine`](crate::LogLine)s.
@@ -56,6 +56,8 @@ pub enum AdminRequest {
 pub enum SessionRequest {
     /// The client has the package, and so paces itself. This is its process id.
     Attach(u32),
+    /// The script deals with lost workers itself, and wants their errors at once.
+    DisableRecovery,
     /// Waits until the thread with this execution stream may launch again, and gives how often.
     Grant(u64),
     /// Waits for the callbacks, colocated calls and saves that have been started. Gives how many
@@ -109,6 +111,15 @@ pub enum CallbackMessage {
     Call(u64, Bytes),
     /// The executable with this group of callbacks is gone, and its last launch has ended.
     Unloaded(u64),
+}
+
+/// What a client has made of a call.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct CallbackAnswer {
+    /// What the worker is told.
+    pub body: Bytes,
+    /// Whether the callback has succeeded and returned no arrays.
+    pub is_void: bool,
 }
 
 /// What a client needs to line its own trace up with the cluster's.

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 #[cfg(doc)]
 use crate::Report;
 use crate::{
-    BufferId, Epoch, Error, Lead, OpId, Program, ProgramId, ReadToken, Result, SessionId, Shards,
-    Shared, Task, WorkerId, XlaSource,
+    BufferId, Epoch, Error, KeptId, Lead, OpId, Program, ProgramId, ReadToken, Result, SessionId,
+    Shards, Shared, Task, WorkerId, XlaSource,
 };
 
 /// The number of the request that serves as a heartbeat. Others are numbered from 1.
@@ -33,6 +33,8 @@ pub enum Command {
     Free(#[serde(with = "runs")] Vec<BufferId>),
     /// No later command will name these shards of a buffer.
     Trim(BufferId, Vec<DeviceId>),
+    /// Drops all shares of these kept buffers.
+    Forget(#[serde(with = "runs")] Vec<KeptId>),
     /// The op has failed elsewhere: do not start it, or stop waiting for it.
     Cancel(OpId, Error),
     /// Ends the pause that follows a failed collective launch. A collective launch that is still
@@ -47,7 +49,7 @@ pub enum Command {
     Probe(u64),
     /// Connections to this worker will never carry anything again.
     PeerLost(WorkerId),
-    /// Drops whatever features hold for this session.
+    /// Drops the shares of this session, and whatever features hold for it.
     EndSession(SessionId),
     /// The payload is the next stretch of a part of an upload.
     Chunk {
@@ -91,6 +93,11 @@ pub struct Launch {
     /// The arguments that no later command will name. Only these may be overwritten in place.
     #[serde(with = "runs")]
     pub free: Vec<BufferId>,
+}
+
+/// XLA's id for the launch at this position. Gloo matches messages by it, and XLA takes 0 for "none".
+pub fn launch_id(position: u64) -> i32 {
+    (position % i32::MAX as u64) as i32 + 1
 }
 
 /// What the controller can ask of a worker at any time.

@@ -52,12 +52,17 @@ pub struct Error {
     pub secondary: bool,
     /// The worker on which it arose, or whose loss it is.
     pub worker: Option<WorkerId>,
+    /// Whether it comes from a loss that the controller may yet recover from. Only the controller
+    /// says so.
+    #[serde(skip)]
+    pub is_recoverable: bool,
 }
 
 impl Error {
     /// An error that is its own cause.
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code, message: message.into().into(), secondary: false, worker: None }
+        let message = message.into().into();
+        Self { code, message, secondary: false, worker: None, is_recoverable: false }
     }
 
     /// An [`InvalidArgument`](Code::InvalidArgument) error.

@@ -37,6 +37,8 @@ ids! {
     OpId(u64);
     /// A set of equally shaped shards, at most one on each device, that one op produced.
     BufferId(u64);
+    /// A buffer whose value is kept for recovery. The buffer itself may be gone.
+    KeptId(u64);
     /// A compiled program as one executable uses it.
     ProgramId(u64);
     /// A generation of the engines' collective connections. It rises whenever they may be broken.
@@ -60,6 +62,19 @@ impl BufferId {
     /// The id of the `n`th buffer after this one. An op's outputs have consecutive ids.
     pub fn nth(self, n: usize) -> Self {
         Self(self.0 + n as u64)
+    }
+}
+
+impl KeptId {
+    /// The `n`th id after this one.
+    pub fn nth(self, n: usize) -> Self {
+        Self(self.0 + n as u64)
+    }
+}
+
+impl Counted for KeptId {
+    fn successor(&self) -> Option<Self> {
+        self.0.checked_add(1).map(Self)
     }
 }
 

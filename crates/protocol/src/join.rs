@@ -18,6 +18,8 @@ pub struct Registration {
     pub devices: u32,
     /// The name of its machine.
     pub host: String,
+    /// Workers that name the same domain may be lost together.
+    pub failure_domain: String,
     /// Its process id there.
     pub pid: u32,
     /// The address that its peers are to use. For one on loopback the controller may know better.

@@ -16,18 +16,20 @@ mod peer;
 mod program;
 mod report;
 mod shared;
+mod snapshot;
 mod status;
 mod task;
 mod team;
 
-pub use admin::{AdminRequest, CallbackMessage, SessionRequest, TraceClock};
+pub use admin::{AdminRequest, CallbackAnswer, CallbackMessage, SessionRequest, TraceClock};
 pub use client::{Execute, FIRST_SERVER_HANDLE, HostPart, Regroup, Upload};
 pub use codec::{decode, encode};
 pub use colocated::{COLOCATED, ColocatedCall, ColocatedRequest, HOST, HostRequest, Import};
-pub use command::{Command, HEARTBEAT, Launch, Lease, WorkerRequest};
+pub use command::{Command, HEARTBEAT, Launch, Lease, WorkerRequest, launch_id};
 pub use error::{Code, Error, Result};
 pub use ids::{
-    BufferId, CallbackQueueId, Epoch, Handle, OpId, ProgramId, SessionId, Topology, WorkerId,
+    BufferId, CallbackQueueId, Epoch, Handle, KeptId, OpId, ProgramId, SessionId, Topology,
+    WorkerId,
 };
 pub use join::{Registration, Welcome};
 pub use logs::{LogLine, LogRequest, Output};
@@ -36,10 +38,12 @@ pub use program::{
     CALLBACK_STREAM, Callbacks, Compiled, FIRST_PREFETCH_STREAM, Inspection, Program, ShardLayout,
     Signature, XlaSource,
 };
-pub use report::{Attribute, ControllerRequest, DeviceInfo, Report, Stats};
+pub use report::{Attribute, CallSite, ControllerRequest, DeviceInfo, Report, Stats};
+pub use snapshot::{Digest, Holder, KeepReply, Share, ShareChunk, ShareCopy, SnapshotWork, digest};
 pub use status::{
     ClientStatus, CollectiveCounters, ControllerStatus, Counters, Failure, IoCounters, IoTotals,
-    ProgramCounts, RepeatedError, Status, TraceStatus, WorkerState, WorkerStatus,
+    ProgramCounts, Protection, RecoveryStatus, RepeatedError, Status, TraceStatus, WorkerState,
+    WorkerStatus,
 };
 pub use task::{
     Build, CHUNK_BYTES, HASH, HashTask, INLINE_BYTES, NewBuffer, Origin, OutgoingPiece, Part,

@@ -43,6 +43,8 @@ pub struct Signature {
     pub donated: Vec<u32>,
     /// Whether its devices wait for each other.
     pub collective: bool,
+    /// Whether it has a kernel of the user's that declares a side effect, and so must not run twice.
+    pub has_side_effects: bool,
     /// The scratch memory that it needs on each device.
     pub scratch_bytes: u64,
 }

@@ -4,7 +4,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    CallbackQueueId, Counters, Epoch, Error, Members, OpId, ReadToken, Result, SessionId, WorkerId,
+    CallbackQueueId, Counters, Digest, Epoch, Error, Members, OpId, ReadToken, Result, SessionId,
+    ShareChunk, WorkerId,
 };
 #[cfg(doc)]
 use crate::{Command, Lead};
@@ -27,6 +28,8 @@ pub enum Report {
     Failed(OpId, Error),
     /// Answers a [`Command::Probe`].
     Alive(u64),
+    /// It has dropped all the shares that it held, since the arrays need their memory.
+    Evicted,
     /// A download of this many bytes can be pulled. A small one is the payload instead.
     Offer(OpId, u64),
     /// The payload is the next stretch of a download.
@@ -77,7 +80,24 @@ pub enum ControllerRequest {
         queue: CallbackQueueId,
         /// The call, in a form that only the engine and the client package know.
         body: Bytes,
+        /// Where it is made. A request for a module is made by no launch.
+        site: Option<CallSite>,
     },
+    /// Holds a chunk of a share.
+    Deposit(ShareChunk, Bytes),
+    /// Gives such a chunk back.
+    Withdraw(ShareChunk),
+}
+
+/// What tells one call of a callback from the others, so that a replay does not make it again.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct CallSite {
+    /// The [`launch_id`](crate::launch_id) of the launch that makes it.
+    pub launch: i32,
+    /// The callback's number within its program.
+    pub index: u32,
+    /// The hash of that number and of the arguments.
+    pub digest: Digest,
 }
 
 /// How a worker's engine describes its devices.
@@ -109,6 +129,8 @@ pub enum Attribute {
 pub struct Stats {
     /// The bytes of the shards on each of its devices.
     pub device_bytes: Vec<u64>,
+    /// The bytes of host memory in which it keeps snapshots and mirrors.
+    pub snapshot_bytes: u64,
     /// The most bytes that it will hold.
     pub bytes_limit: u64,
     /// Launches that were aborted and whose threads have not come back.

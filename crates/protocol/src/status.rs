@@ -47,6 +47,7 @@ pub struct WorkerStatus {
     pub id: WorkerId,
     pub pid: Option<u32>,
     pub host: Option<String>,
+    pub failure_domain: Option<String>,
     pub address: Option<String>,
     pub leader: Option<WorkerId>,
     pub slice: u32,
@@ -56,6 +57,7 @@ pub struct WorkerStatus {
     pub bytes_in_use: u64,
     pub device_bytes_in_use: Vec<u64>,
     pub bytes_limit: u64,
+    pub snapshot_bytes: u64,
     pub queued: usize,
     pub running: Option<String>,
     pub stalled: Option<String>,
@@ -120,6 +122,34 @@ pub struct ClientStatus {
     pub arrays: usize,
     pub executables: usize,
     pub queued: usize,
+    pub recovery: RecoveryStatus,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct RecoveryStatus {
+    pub protection: Protection,
+    pub unprotected_because: Option<String>,
+    pub is_recovering: bool,
+    pub snapshots: u64,
+    pub snapshot_age_seconds: Option<f64>,
+    pub snapshot_bytes: u64,
+    pub logged_ops: usize,
+    pub logged_bytes: u64,
+    pub recoveries: u64,
+    pub lost_seconds: f64,
+    pub goodput: f64,
+}
+
+/// The largest loss that a client is sure to recover from.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protection {
+    #[default]
+    None,
+    /// Any one worker.
+    Worker,
+    /// All workers of any one failure domain.
+    Domain,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use byway_array::{DeviceId, DeviceList, Region, Shape, ShardSpec, runs};
 use serde::{Deserialize, Serialize};
 
-use crate::{BufferId, OpId, SessionId, WorkerId};
+use crate::{BufferId, OpId, SessionId, SnapshotWork, WorkerId};
 
 /// Uploads and downloads up to this size travel whole, among the commands.
 pub const INLINE_BYTES: usize = 64 << 10;
@@ -32,6 +32,17 @@ pub enum Shards {
     Picked(Arc<[ShardRef]>),
 }
 
+impl Shards {
+    /// Each buffer that it takes whole, or else with each device whose shard it picks.
+    pub fn parts(&self) -> impl Iterator<Item = (BufferId, Option<DeviceId>)> {
+        let (whole, picks) = match self {
+            Self::Whole(id) => (Some((*id, None)), &[][..]),
+            Self::Picked(picks) => (None, &picks[..]),
+        };
+        whole.into_iter().chain(picks.iter().map(|pick| (pick.buffer, Some(pick.device))))
+    }
+}
+
 impl runs::Counted for Shards {
     fn successor(&self) -> Option<Self> {
         let Self::Whole(buffer) = self else { return None };
@@ -55,6 +66,8 @@ pub struct Task {
     pub op: OpId,
     /// The session that asked for it.
     pub session: SessionId,
+    /// How often it has been run before. A run that a loss has interrupted may have had effects.
+    pub attempt: u32,
     /// What it reads.
     #[serde(with = "runs")]
     pub inputs: Vec<Shards>,
@@ -96,6 +109,8 @@ pub enum Work {
         /// Tasks of one session that name the same lane run one after the other.
         lane: Option<u64>,
     },
+    /// Keeps, mirrors or restores values for recovery.
+    Snapshot(SnapshotWork),
 }
 
 /// One host buffer of an upload.

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use byway_protocol::{
-    AdminRequest, CallbackMessage, CallbackQueueId, LogLine, SessionRequest, Status, TraceClock,
+    AdminRequest, CallbackAnswer, CallbackMessage, CallbackQueueId, LogLine, SessionRequest,
+    Status, TraceClock,
 };
 use byway_transport::{Address, AdminClient, Credentials};
 use parking_lot::Mutex;
@@ -120,8 +121,9 @@ impl Connection {
         queue: u64,
         number: u64,
         answer: &[u8],
+        is_void: bool,
     ) -> PyResult<()> {
-        let answer = Bytes::copy_from_slice(answer);
+        let answer = CallbackAnswer { body: Bytes::copy_from_slice(answer), is_void };
         self.call(py, AdminRequest::AnswerCallback(CallbackQueueId(queue), number, answer))
     }
 

@@ -11,6 +11,16 @@ const TUPLE: i32 = 13;
 const COLLECTIVES: [&str; 6] =
     ["all-", "collective-", "ragged-all-", "reduce-scatter", "send", "recv"];
 
+/// The kernels of Python callbacks and of calibration start with one of these. A replay knows what
+/// their effects are.
+const KNOWN_EFFECTS: [&str; 5] = [
+    "xla_python_",
+    "xla_ffi_python_",
+    "xla_ffi_partitioned_python_",
+    "xla_buffer_python_",
+    "byway_calibration",
+];
+
 #[derive(Message)]
 struct Module {
     #[prost(string, tag = "1")]
@@ -33,6 +43,10 @@ struct Computation {
 struct Instruction {
     #[prost(string, tag = "2")]
     opcode: String,
+    #[prost(string, tag = "28")]
+    custom_call_target: String,
+    #[prost(bool, tag = "65")]
+    custom_call_has_side_effect: bool,
 }
 
 #[derive(Message)]
@@ -98,12 +112,16 @@ pub fn describe(module: &[u8], devices: usize, memories: &[String]) -> Result<Co
         }
         None => port(shape, MemoryKind::Device),
     };
-    let mut instructions =
-        module.computations.iter().flat_map(|computation| &computation.instructions);
+    let instructions =
+        || module.computations.iter().flat_map(|computation| &computation.instructions);
+    let has_side_effect = |instruction: &Instruction| {
+        let is_known = |prefix| instruction.custom_call_target.starts_with(prefix);
+        instruction.custom_call_has_side_effect && !KNOWN_EFFECTS.into_iter().any(is_known)
+    };
     let waits =
         |instruction: &Instruction| COLLECTIVES.iter().any(|c| instruction.opcode.starts_with(c));
     let signature = Signature {
-        name: module.name,
+        name: module.name.clone(),
         parameters: parameters.iter().zip(0..).map(parameter).collect::<Result<_>>()?,
         results: results
             .iter()
@@ -111,7 +129,8 @@ pub fn describe(module: &[u8], devices: usize, memories: &[String]) -> Result<Co
             .map(|(n, shape)| port(shape, memory(n)?))
             .collect::<Result<_>>()?,
         donated,
-        collective: devices > 1 && instructions.any(waits),
+        collective: devices > 1 && instructions().any(waits),
+        has_side_effects: instructions().any(has_side_effect),
         scratch_bytes: 0,
     };
     let layouts = |shapes: &[XlaShape]| shapes.iter().map(|shape| shape.layout.clone()).collect();

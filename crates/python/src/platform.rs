@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use byway_protocol::{CallbackQueueId, ControllerRequest, Result, SessionId, Topology};
+use byway_protocol::{
+    CallSite, CallbackQueueId, ControllerRequest, Result, SessionId, Topology, digest,
+};
 use byway_worker::{Engine, Platform, Setup};
 use prost::Message;
 use pyo3::prelude::*;
@@ -156,16 +158,24 @@ impl Place {
         &self.0.store
     }
 
-    /// Has a client run one of its callbacks.
+    /// Has a client run one of its callbacks. A launch gives its id, the number of the callback, and
+    /// the bytes that tell this call from its others.
+    #[pyo3(signature = (queue, body, site=None))]
     fn call_back<'py>(
         &self,
         py: Python<'py>,
         queue: u64,
         body: &[u8],
+        site: Option<(i32, u32, Bound<'py, PyBytes>)>,
     ) -> PyResult<Bound<'py, PyBytes>> {
         let question = ControllerRequest::Callback {
             queue: CallbackQueueId(queue),
             body: Bytes::copy_from_slice(body),
+            site: site.map(|(launch, index, key)| CallSite {
+                launch,
+                index,
+                digest: digest(key.as_bytes()),
+            }),
         };
         Ok(PyBytes::new(py, &self.ask(py, question)?))
     }

@@ -53,6 +53,10 @@ impl Session {
         self.call(py, SessionRequest::Attach(std::process::id()))
     }
 
+    fn disable_recovery(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, SessionRequest::DisableRecovery)
+    }
+
     fn grant(&self, py: Python<'_>, stream: u64) -> PyResult<u64> {
         self.call(py, SessionRequest::Grant(stream))
     }

@@ -19,7 +19,9 @@ mod state;
 mod tunnel;
 mod workers;
 
-pub use byway_controller::{Config, LARGEST_TEAM, Limits, MembershipChange};
+pub use byway_controller::{
+    Config, LARGEST_TEAM, Limits, MembershipChange, RecoveryConfig, RecoveryMode,
+};
 pub use logs::LogFolder;
 pub use options::Options;
 pub use server::Server;

@@ -109,6 +109,11 @@ impl Server {
         self.driver.handle(Event::ProcessEnded { worker, pid, cause: cause.into() });
     }
 
+    /// Lets the sessions know that they need not wait for a worker in this slot.
+    pub fn no_replacement(&self, worker: WorkerId) {
+        self.driver.handle(Event::NoReplacement(worker));
+    }
+
     /// Keeps what the workers print in this folder.
     pub fn keep_logs(&self, folder: LogFolder) {
         self.driver.update(|core| core.logs.keep_in(folder));

@@ -12,6 +12,7 @@ use byway_transport::{Incoming, Role};
 
 use crate::buffers::budget::MemoryBudget;
 use crate::buffers::host_copies::HostCopies;
+use crate::buffers::shares::Shares;
 use crate::buffers::table::Table;
 use crate::engine::epochs::Epochs;
 use crate::launch::{Job, Launcher};
@@ -53,8 +54,9 @@ impl Worker {
         for feature in features.values() {
             feature.clone().prepare().await?;
         }
-        let table =
-            Table::new(MemoryBudget::new(devices, options.memory, epochs.engine().own_memory()));
+        let shares = Shares::new(options.snapshot_memory, uplink.outbox().clone());
+        let own_memory = epochs.engine().own_memory();
+        let table = Table::new(MemoryBudget::new(devices, options.memory, own_memory, shares));
         let node = Self {
             host_copies: HostCopies::new(epochs.platform.clone()),
             launcher: Launcher::start(epochs, table, uplink.clone()),
@@ -107,6 +109,10 @@ impl Worker {
                 launcher.table.trim(id, &devices);
                 launcher.collect_garbage();
             }
+            Command::Forget(ids) => {
+                launcher.table.budget.shares.forget(&ids);
+                launcher.collect_garbage();
+            }
             Command::Load(id, program) => {
                 let devices = launcher.table.local(&program.source.devices);
                 launcher.programs.add(id, program, devices, &launcher.table.budget);
@@ -125,6 +131,7 @@ impl Worker {
             Command::PeerLost(worker) => self.peers.forget(worker),
             Command::EndSession(session) => {
                 self.tasks.end_session(session);
+                launcher.table.budget.shares.end_session(session);
                 self.features.values().for_each(|feature| feature.clone().end_session(session));
             }
             Command::Pull(op) => self.offers.pull(op, outbox),
@@ -187,6 +194,7 @@ impl Worker {
                 self.features.values().for_each(|feature| feature.count(&mut counters));
                 Ok(encode(&Stats {
                     device_bytes: launcher.table.budget.by_device(),
+                    snapshot_bytes: launcher.table.budget.shares.bytes(),
                     bytes_limit: launcher.table.budget.limit,
                     abandoned: launcher.abandoned(),
                     counters,

@@ -61,11 +61,13 @@ async fn register(
     let rank = |ip: &&IpAddr| (ip.is_loopback(), ip.is_ipv4() != routed.is_ipv4());
     let chosen = advertised.iter().min_by_key(rank);
     let (inbox, outbox) = stream.into_link();
+    let host: String = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into();
     outbox.send(&Registration {
         slot: options.slot,
         former_slot: options.former_slot,
         devices: platform.device_count(),
-        host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
+        failure_domain: options.failure_domain.clone().unwrap_or(host.clone()),
+        host,
         pid: std::process::id(),
         ip: *chosen.unwrap_or(&routed),
         // Without credentials it must stay on loopback.

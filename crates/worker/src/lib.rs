@@ -57,6 +57,10 @@ pub struct Options {
     pub former_slot: Option<WorkerId>,
     /// The most bytes of arrays that it may hold.
     pub memory: u64,
+    /// The most bytes of snapshots that it may hold, if its devices have memory of their own.
+    pub snapshot_memory: u64,
+    /// What it may be lost together with, if not with its machine.
+    pub failure_domain: Option<String>,
     /// How long to keep trying while nothing listens at the controller's address.
     pub join_timeout: Duration,
     /// Called as soon as it has a slot.

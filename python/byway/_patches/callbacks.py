@@ -178,11 +178,12 @@ class _CallbackQueue:
                     continue
                 if not self._idle.acquire(blocking=False):
                     self._start_thread()
-                answer = self._run(body)
+                answer, is_void = self._run(body)
                 self._idle.release()
-                link.answer_callback(self.id, number, answer)
+                link.answer_callback(self.id, number, answer, is_void)
 
-    def _run(self, call: bytes) -> bytes:
+    def _run(self, call: bytes) -> tuple[bytes, bool]:
+        """The answer, and whether the callback has succeeded and returned no arrays."""
         try:
             number, index, args = pickle.loads(call)
             group = self._groups[number]
@@ -194,6 +195,7 @@ class _CallbackQueue:
                         scopes.enter_context(state(value))
                 results = group.context.copy().run(group.callbacks[index], *args)
             results = _buffer_callbacks.outputs(args) or results
-            return pickle.dumps((None, [x if x is None else np.asarray(x) for x in results]))
+            arrays = [x if x is None else np.asarray(x) for x in results]
+            return pickle.dumps((None, arrays)), all(x is None for x in arrays)
         except BaseException:  # noqa: BLE001
-            return pickle.dumps((traceback.format_exc(), None))
+            return pickle.dumps((traceback.format_exc(), None)), False

@@ -85,7 +85,9 @@ class Host:
                 if logging:
                     _logging.apply(pickle.loads(logging))
                 if function not in session.functions:
-                    settings, contents = self._open(session, pickled or b"")
+                    if pickled is None:
+                        raise _native.ClusterError("DATA_LOSS: it was meant for an earlier worker")
+                    settings, contents = self._open(session, pickled)
                     with applied(settings):
                         session.functions[function] = settings, serialization._deserialize(contents)
                 self._importer.give_turn(session.number)

@@ -14,6 +14,7 @@ import platform
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -131,20 +132,47 @@ class Running:
                 shard.block_until_ready()
 
 
+class Caller:
+    """The launch whose callbacks an executable is making. XLA does not tell a callback that."""
+
+    __slots__ = ("launch_id", "token")
+
+    def __init__(self) -> None:
+        self.launch_id = 0
+        self.token: Any = None
+
+    def begin(self, launch_id: int) -> None:
+        if self.token is not None:
+            with suppress(jax.errors.JaxRuntimeError):
+                self.token.block_until_ready()
+        self.launch_id, self.token = launch_id, None
+
+
+class Loaded(NamedTuple):
+    """An executable, with its caller if it has callbacks."""
+
+    executable: Any
+    caller: Caller | None = None
+
+
 class Program:
     """A loaded executable whose results stay whole."""
 
-    __slots__ = ("_failures", "_handlers", "executable")
+    __slots__ = ("_caller", "_failures", "_handlers", "executable")
 
-    def __init__(self, executable: Any, handlers: list[Any], failures: list[str]) -> None:
-        self.executable = executable
+    def __init__(self, loaded: Loaded, handlers: list[Any], failures: list[str]) -> None:
+        self.executable, self._caller = loaded
         self._handlers = handlers
         self._failures = failures
 
     def launch(self, args: list[Any], launch_id: int) -> tuple[list[Any], Running | None]:
+        if self._caller:
+            self._caller.begin(launch_id)
         self._failures.clear()
         outcome = self.executable.execute_sharded(args, True, launch_id)
         token = outcome.consume_token()
+        if self._caller:
+            self._caller.token = token
         results = outcome.consume_with_handlers(self._handlers)
         if results and results[0].is_ready():
             # A failed array is ready too, and only waiting raises its error.
@@ -176,7 +204,7 @@ class Engine:
     def own_memory(self) -> int | None:
         return None
 
-    def compile(self, source: Source) -> tuple[Any, Description]:
+    def compile(self, source: Source) -> tuple[Loaded, Description]:
         executable = self._compile(source, ())
         try:
             binary = executable.serialize()
@@ -184,7 +212,7 @@ class Engine:
             binary = None
         stats = executable.get_compiled_memory_stats()
         numbers = ((name, getattr(stats, name)) for name in dir(stats) if name[0] != "_")
-        return executable, Description(
+        return Loaded(executable), Description(
             module=executable.hlo_modules()[0].as_serialized_hlo_module_proto(),
             binary=binary,
             parameter_shardings=_serialize(executable.get_parameter_shardings()),
@@ -194,27 +222,29 @@ class Engine:
             fingerprint=executable.fingerprint or b"",
         )
 
-    def load(self, source: Source, binary: bytes | None, callbacks: Callbacks | None) -> Any:
+    def load(self, source: Source, binary: bytes | None, callbacks: Callbacks | None) -> Loaded:
         queue, group, count = callbacks or (0, 0, 0)
+        caller = Caller() if count else None
         stand_ins = [
-            functools.partial(_call_back, self._place, self._failures, queue, group, index)
+            functools.partial(_call_back, self._place, self._failures, caller, queue, group, index)
             for index in range(count)
         ]
         if binary is not None:
             try:
                 devices = self._device_list(source)
-                return self._client.deserialize_executable(binary, devices, None, stand_ins)
+                executable = self._client.deserialize_executable(binary, devices, None, stand_ins)
+                return Loaded(executable, caller)
             except jax.errors.JaxRuntimeError as error:
                 print(f"compiling a program that did not load: {error}", file=sys.stderr)
-        return self._compile(source, stand_ins)
+        return Loaded(self._compile(source, stand_ins), caller)
 
-    def bind(self, executable: Any, results: list[Spec]) -> Program:
-        devices = tuple(executable.local_devices())
+    def bind(self, loaded: Loaded, results: list[Spec]) -> Program:
+        devices = tuple(loaded.executable.local_devices())
         handlers = [
             _jax.array_result_handler(_aval(spec), self._sharding(devices, spec[2]), True)
             for spec in (results if devices else ())
         ]
-        return self._program_type(executable, handlers, self._failures)
+        return self._program_type(loaded, handlers, self._failures)
 
     def inspect(self, program: Program) -> tuple[str, list[tuple[str, float]]]:
         costs = program.executable.cost_analysis().items()
@@ -351,12 +381,21 @@ def _serialize(shardings: list[Any] | None) -> list[bytes] | None:
 
 
 def _call_back(
-    place: _native.Place, failures: list[str], queue: int, group: int, index: int, *args: Any
+    place: _native.Place,
+    failures: list[str],
+    caller: Any,
+    queue: int,
+    group: int,
+    index: int,
+    *args: Any,
 ) -> Any:
     """Stands in for a Python callback, which `byway._patches.callbacks` runs in the client."""
     try:
         call = pickle.dumps((group, index, _buffer_callbacks.detach(args)))
-        error, results = pickle.loads(place.call_back(queue, call))
+        # The buffers that a callback is to fill hold whatever was in their memory.
+        read = _buffer_callbacks.inputs(args)
+        key = call if read is None else pickle.dumps((index, read))
+        error, results = pickle.loads(place.call_back(queue, call, (caller.launch_id, index, key)))
     except _native.ClusterError as gone:
         error = str(gone)
     if error is not None:

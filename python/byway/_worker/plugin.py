@@ -159,8 +159,8 @@ class Engine(engine.Engine):
         if self._store is not None:
             self._store.get_live_nodes(list(range(len(self._place.device_counts))))
 
-    def bind(self, executable: Any, results: list[Spec]) -> engine.Program:
-        program: Any = super().bind(executable, results)
+    def bind(self, loaded: engine.Loaded, results: list[Spec]) -> engine.Program:
+        program: Any = super().bind(loaded, results)
         program.unfinished = self._unfinished
         return program  # type: ignore[no-any-return]
 

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use byway_protocol::{AdminRequest, IoTotals, Status, WorkerStatus};
+use byway_protocol::{AdminRequest, IoTotals, Protection, RecoveryStatus, Status, WorkerStatus};
 use byway_transport::Address;
 use clap::Args;
 
@@ -57,13 +57,28 @@ fn describe(
     }
     let rows = clients.iter().map(|client| {
         let counts = [client.arrays, client.executables, client.queued].map(|n| n.to_string());
-        [&[client.id.to_string(), cell(client.address.as_ref())][..], &counts].concat()
+        [
+            &[client.id.to_string(), cell(client.address.as_ref())][..],
+            &counts,
+            &recovery(&client.recovery),
+        ]
+        .concat()
     });
     text += "\n";
     text += &match clients.is_empty() {
-        false => table("CLIENT ADDRESS ARRAYS PROGRAMS QUEUE", rows),
+        false => table(
+            "CLIENT ADDRESS ARRAYS PROGRAMS QUEUE PROTECTED SNAPSHOT RECOVERIES GOODPUT",
+            rows,
+        ),
         true => "no clients\n".into(),
     };
+    for client in clients {
+        let reason = client.recovery.unprotected_because.as_ref();
+        text.extend(
+            reason
+                .map(|why| format!("client {} is not protected: {}\n", client.id, cell(Some(why)))),
+        );
+    }
     let losses = failures.iter().map(|loss| (now - loss.time, &loss.message));
     let mut recent =
         Vec::from_iter(losses.chain(errors.iter().map(|e| (now - e.time, &e.message))));
@@ -97,6 +112,22 @@ fn row(worker: &WorkerStatus) -> Vec<String> {
         moved(worker.io.write),
         worker.queued.to_string(),
         cell(worker.running.as_ref()),
+    ]
+}
+
+fn recovery(status: &RecoveryStatus) -> [String; 4] {
+    let protected = match status.protection {
+        _ if status.is_recovering => "recovering",
+        Protection::None => "no",
+        Protection::Worker => "from one worker",
+        Protection::Domain => "from one domain",
+    };
+    let snapshot = |age| format!("{}, {} ago", show(status.snapshot_bytes as f64), duration(age));
+    [
+        protected.into(),
+        cell(status.snapshot_age_seconds.map(snapshot)),
+        status.recoveries.to_string(),
+        format!("{:.1}%", 100.0 * status.goodput),
     ]
 }
 

@@ -42,6 +42,10 @@ pub struct WorkerArgs {
     /// The most that its arrays may take, such as 16GiB [default: 90% of the machine's memory]
     #[arg(long, visible_alias = "memory-per-worker", value_name = "SIZE", value_parser = crate::flags::memory::parse)]
     pub memory: Option<u64>,
+    /// What it may be lost together with, such as a rack. Its snapshots are mirrored elsewhere
+    /// [default: its host's name]
+    #[arg(long, value_name = "NAME", env = "BYWAY_FAILURE_DOMAIN")]
+    pub failure_domain: Option<String>,
     #[command(flatten)]
     pub joining: Joining,
     #[command(flatten)]
@@ -65,6 +69,8 @@ pub fn main(args: WorkerArgs, command: &[OsString], host: &dyn Host) -> Result<i
         slot: args.slot.map(WorkerId),
         former_slot: rejoin::former_slot(),
         memory: args.memory.unwrap_or_else(|| args.share.default_memory(&args.platform)),
+        snapshot_memory: crate::flags::memory::default_budget(args.share.count) / 2,
+        failure_domain: args.failure_domain,
         join_timeout: args.join_timeout,
         on_join: if forwarder.is_some() { log_forwarder::announce_slot } else { drop },
         is_preempted: Default::default(),

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use byway_server::{Config, Limits};
-use clap::{Args, value_parser};
+use byway_server::{Config, Limits, RecoveryConfig, RecoveryMode};
+use clap::{Args, ValueEnum, value_parser};
 
 use super::seconds;
 
@@ -52,10 +52,33 @@ pub struct Cluster {
     /// How many replacements in a row may fail to come up; 0 never replaces a worker
     #[arg(long, value_name = "N", default_value_t = 5)]
     pub max_restarts: u32,
+    /// What follows when a worker is lost
+    #[arg(long, value_name = "MODE", default_value = "off", ignore_case = true)]
+    pub recovery: Recovery,
+    /// How long a script waits for a lost worker's replacement
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    pub recovery_timeout: Duration,
+    /// The most that the controller keeps for recoveries: uploads, the results of callbacks, and
+    /// the snapshot of a worker that has no peer
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = crate::flags::memory::parse)]
+    pub recovery_memory: u64,
+    /// What the workers that this command starts may be lost together with [default: each one's host]
+    #[arg(long, value_name = "NAME")]
+    pub failure_domain: Option<String>,
     /// Send commands through one worker in every N; 1 sends to each directly [default: 1 below 64
     /// workers, and then about the root of their number]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(byway_server::LARGEST_TEAM)))]
     pub team_size: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub enum Recovery {
+    /// Make the lost arrays again, and give up if a value differs from one that the script has seen
+    Exact,
+    /// Make them again, and only warn of such a value
+    Loose,
+    /// Raise DATA_LOSS
+    Off,
 }
 
 impl Cluster {
@@ -77,6 +100,15 @@ impl Cluster {
             stall_warning: self.stall_warning,
             launch_deadline: self.launch_deadline,
             client_timeout: self.client_timeout,
+            recovery: RecoveryConfig {
+                mode: match self.recovery {
+                    Recovery::Exact => RecoveryMode::Exact,
+                    Recovery::Loose => RecoveryMode::Loose,
+                    Recovery::Off => RecoveryMode::Off,
+                },
+                timeout: (self.max_restarts > 0).then_some(self.recovery_timeout),
+                memory: self.recovery_memory,
+            },
             limits: Limits::default(),
             nonce: getrandom::u64().expect("the system has no source of randomness"),
         }

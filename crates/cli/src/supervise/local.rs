@@ -55,6 +55,7 @@ impl Supervisor {
                 tracing::error!(
                     "worker {worker} is not replaced again (--max-restarts {failures}): {cause}"
                 );
+                self.server.no_replacement(worker);
                 break;
             }
             if failures > 0 {
@@ -116,6 +117,7 @@ impl Supervisor {
         command.env("BYWAY_CREDENTIALS", credentials.unwrap_or("".as_ref()));
         command.args(cluster.devices_per_worker.map(|count| format!("--devices={count}")));
         command.args(cluster.memory_per_worker.map(|bytes| format!("--memory={bytes}")));
+        command.args(cluster.failure_domain.iter().map(|name| format!("--failure-domain={name}")));
         crate::client_environment::POINTERS.iter().for_each(|name| _ = command.env_remove(name));
         command.env(super::log_forwarder::SUPERVISED, "1");
         command.env("PYTHONUNBUFFERED", "1").envs(cluster.worker_env.iter().cloned());

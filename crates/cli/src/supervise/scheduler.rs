@@ -177,6 +177,7 @@ impl Placement {
         let mut flags = vec![format!("--platform={}", cluster.platform)];
         flags.extend(cluster.devices_per_worker.map(|count| format!("--devices={count}")));
         flags.extend(cluster.memory_per_worker.map(|bytes| format!("--memory={bytes}")));
+        flags.extend(cluster.failure_domain.iter().map(|name| format!("--failure-domain={name}")));
         flags.extend(self.grace.flag());
         let is_gpu = ["cuda", "gpu", "rocm"].contains(&cluster.platform.as_str());
         json!({

@@ -88,7 +88,7 @@ impl World {
             Action::Welcome(welcome) => self.welcome(welcome),
             Action::Membership(change) => self.note_change(change),
             Action::Respond(id, result) => self.respond(id, result),
-            Action::Feed(session, op, parts) => {
+            Action::Feed(session, op, parts, _) => {
                 for ((handle, called), part) in parts.into_iter().zip(0..) {
                     let buffer = self.server.host_buffers.remove(&(session, handle));
                     let (workers, value) = buffer.expect("a host buffer was called for twice");
@@ -106,7 +106,10 @@ impl World {
                 self.fabric.counters.count("launch reported as stalled")
             }
             Action::Warn(_) => {}
-            Action::Answer(..) | Action::Callback(..) => panic!("nobody has asked for {action:?}"),
+            Action::Answer(..)
+            | Action::Callback(..)
+            | Action::Forget(..)
+            | Action::Recovering(..) => panic!("nobody has asked for {action:?}"),
         }
     }
 

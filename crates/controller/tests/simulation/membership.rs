@@ -244,6 +244,7 @@ impl World {
         self.membership.last_pid += 1;
         let (id, local_ip) = (self.server.next_id(), Ipv4Addr::LOCALHOST.into());
         let registration = Registration {
+            failure_domain: String::new(),
             slot,
             former_slot: None,
             devices,

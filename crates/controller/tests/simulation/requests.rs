@@ -181,6 +181,7 @@ impl Turn<'_> {
         };
         let results: Vec<_> = (0..rng.usize(..=2)).map(result).collect();
         let signature = Signature {
+            has_side_effects: false,
             name: rng.u64(..).to_string(),
             results: results.iter().map(|spec| layout(spec)).collect(),
             donated: (0..args.len() as u32).filter(|_| rng.u8(..3) == 0).collect(),
@@ -231,6 +232,7 @@ impl Turn<'_> {
         let arrays: Vec<_> = inputs.iter().map(|input| input.array.clone()).collect();
         let (mut plan, args) = Plan::new(&arrays);
         plan.results = plan.task(FeatureTask {
+            rerun: byway_controller::Rerun::Always,
             feature: "ring".into(),
             label: "ring".into(),
             bodies,

@@ -62,6 +62,10 @@ pub fn draw_config(rng: &mut Rng, defect: Option<Defect>) -> Config {
     // Deadlines are looked at with each heartbeat, so a wrong timeout would break them too.
     let has_deadline = rng.bool() && defect.is_none();
     Config {
+        recovery: byway_controller::RecoveryConfig {
+            mode: byway_controller::RecoveryMode::Off,
+            ..Default::default()
+        },
         workers: rng.u32(1..=5),
         slices: 1,
         team_size: [None, Some(2), Some(3), Some(5)][rng.usize(..4)],
@@ -72,6 +76,7 @@ pub fn draw_config(rng: &mut Rng, defect: Option<Defect>) -> Config {
         limits: Limits {
             session_ops: [2, 8, 1024][rng.usize(..3)],
             window_micros: [100, 30_000, 30_000][rng.usize(..3)],
+            ..Limits::default()
         },
         nonce: rng.u64(..),
     }

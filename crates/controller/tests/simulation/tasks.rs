@@ -48,7 +48,7 @@ impl Tasks {
     }
 
     pub fn push(&mut self, fabric: &Fabric, table: &mut Table, task: Task) {
-        let Task { op, session, inputs, first_output, outputs, work } = task;
+        let Task { op, session, inputs, first_output, outputs, work, .. } = task;
         let lane = match work {
             Work::Feature { lane: Some(lane), .. } => Some((session, lane)),
             _ => None,
@@ -146,7 +146,7 @@ impl Running {
                 exchange.unsent.push((worker.0.into(), vec![digest]));
                 exchange.wanted.insert((before.0.into(), before));
             }
-            Work::Upload { .. } | Work::Download { .. } => {}
+            Work::Upload { .. } | Work::Download { .. } | Work::Snapshot(_) => {}
         }
         exchange
     }
@@ -172,7 +172,7 @@ impl Running {
                         let digest = piece(exchange.wanted.first().unwrap().0)[0];
                         fabric::result(digest, index, Some(device), output.len)
                     }
-                    Work::Download { .. } => panic!("a download has an output"),
+                    Work::Download { .. } | Work::Snapshot(_) => panic!("it has an output"),
                 });
             }
         }

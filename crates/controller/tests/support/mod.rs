@@ -39,6 +39,7 @@ impl Cluster {
 
     pub fn with(workers: u32, change: impl FnOnce(&mut Config)) -> Self {
         let mut config = Config {
+            recovery: Default::default(),
             workers,
             slices: 1,
             team_size: None,
@@ -184,6 +185,7 @@ impl Cluster {
     fn join(&mut self, worker: u32) {
         let (id, local_ip) = (RequestId(self.next_id()), Ipv4Addr::LOCALHOST.into());
         let registration = Box::new(Registration {
+            failure_domain: String::new(),
             slot: Some(WorkerId(worker)),
             former_slot: None,
             devices: 1,

@@ -34,6 +34,7 @@ async fn work(controller: &Address, slot: u32, devices: u32) -> byway_protocol::
         former_slot: None,
         devices,
         host: format!("idle-{slot}"),
+        failure_domain: format!("idle-{slot}"),
         pid: std::process::id(),
         ip: Ipv4Addr::LOCALHOST.into(),
         is_advertised: true,

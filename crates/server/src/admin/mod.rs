@@ -85,7 +85,7 @@ impl Connection {
                 encode(&message)
             }
             AdminRequest::AnswerCallback(queue, number, answer) => driver.update(|core| {
-                core.counters.relayed_bytes += answer.len() as u64;
+                core.counters.relayed_bytes += answer.body.len() as u64;
                 core.handle(Event::CallbackAnswered { queue, number, answer });
                 Bytes::new()
             }),
@@ -149,8 +149,12 @@ impl Connection {
 
 /// Has a worker list the tensors of the safetensors model at a location.
 async fn describe(driver: &Driver, location: String) -> Result<Bytes> {
-    let worker = driver.any_worker()?;
-    let what = format!("worker {worker} cannot read {location}");
-    let reply = driver.ask_feature(worker, byway_checkpoint::FEATURE, location.into());
-    reply.await.map_err(|error| error.context(what))
+    let read = async || {
+        let worker = driver.any_worker()?;
+        let reply = driver.ask_feature(worker, byway_checkpoint::FEATURE, location.clone().into());
+        reply
+            .await
+            .map_err(|error| error.context(format!("worker {worker} cannot read {location}")))
+    };
+    driver.despite_losses(read).await
 }

@@ -34,6 +34,7 @@ pub async fn answer(
             return forward(Request::Finish { timeout, stream }).await;
         }
         SessionRequest::ServeModules(queue) => return forward(Request::ServeModules(queue)).await,
+        SessionRequest::DisableRecovery => return forward(Request::DisableRecovery).await,
         SessionRequest::Mark => return forward(Request::Mark).await,
         SessionRequest::Settle(timeout) => return forward(Request::Settle(timeout)).await,
         SessionRequest::Interrupt => interrupt(driver, id)?,
@@ -43,19 +44,24 @@ pub async fn answer(
         SessionRequest::SetLogging(levels) => with_session(driver, id, |own| own.logging = levels)?,
         SessionRequest::FollowOutput => *lines = Some(driver.update(|c| c.logs.follow_session(id))),
         SessionRequest::DrainOutput => driver.read(|core| core.logs.flush_session(id)).await,
-        SessionRequest::Import(request) => imports::add(driver, id, request).await?,
+        SessionRequest::Import(request) => {
+            driver.despite_losses(|| imports::add(driver, id, request.clone())).await?
+        }
         SessionRequest::WasShown(text) => {
             return Ok(encode(&driver.read(|core| core.controller().was_shown(id, &text))));
         }
         SessionRequest::Environment => {
             let request = encode(&HostRequest::Environment);
-            return Ok(encode(&driver.ask_feature(driver.any_worker()?, HOST, request).await?));
+            let ask =
+                async || driver.ask_feature(driver.any_worker()?, HOST, request.clone()).await;
+            return Ok(encode(&driver.despite_losses(ask).await?));
         }
         SessionRequest::Membership(known) => {
             return Ok(encode(&membership(driver, id, known).await?));
         }
         SessionRequest::Dump { module, options, flags } => {
-            return Ok(encode(&dump::dump(driver, module, &options, flags).await?));
+            let dump = || dump::dump(driver, module.clone(), &options, flags.clone());
+            return Ok(encode(&driver.despite_losses(dump).await?));
         }
     }
     Ok(Bytes::new())

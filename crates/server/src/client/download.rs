@@ -2,14 +2,15 @@
 //!
 //! A worker offers a shard once it is ready, and the client is told to look it up. A small one comes
 //! with the offer. A large one stays on the worker and is pulled as fast as the client reads, on one
-//! machine straight out of the worker's memory.
+//! machine straight out of the worker's memory. If that worker is lost meanwhile, the download goes
+//! on where it was once the shard has been made again.
 
 use std::ops::Range;
 
 use bytes::Bytes;
-use byway_controller::Incarnation;
+use byway_controller::{Incarnation, RecoveryMode};
 use byway_protocol::{
-    CHUNK_BYTES, Code, Command, Error, Handle, OpId, ReadToken, Result, SessionId,
+    CHUNK_BYTES, Code, Command, Digest, Error, Handle, OpId, ReadToken, Result, SessionId, digest,
 };
 use byway_transport::{AlignedBuf, remote_read};
 use futures_util::StreamExt;
@@ -34,6 +35,18 @@ struct Pull {
     lease: Option<(ReadToken, Range<usize>)>,
     /// The chunks that were read from there, which the worker would send all the same.
     copied: u64,
+}
+
+/// What a client has been sent of a large download.
+struct Progress {
+    driver: Driver,
+    session: SessionId,
+    /// The op that it began as.
+    first: OpId,
+    pull: Result<Pull>,
+    chunks: u64,
+    /// Of those chunks, unless recovery is off.
+    digest: Option<Digest>,
     _turn: Option<OwnedSemaphorePermit>,
 }
 
@@ -46,7 +59,7 @@ pub async fn lookup(
     let found = driver.update(|core| core.sessions.find(session).ok()?.offers.take(handle));
     let unknown = || Error::invalid(format!("this session has no host buffer {handle}"));
     let (mut offer, turns) = found.ok_or_else(unknown)?;
-    let Held { holder, op, size, lease } = loop {
+    let held = loop {
         match offer {
             Offer::Whole(bytes) => return Ok(stream::iter([Ok(bytes)]).boxed()),
             Offer::Held(held) => break held,
@@ -55,19 +68,68 @@ pub async fn lookup(
             }
         }
     };
-    let chunks = driver.update(|core| {
-        core.controller().check_up(holder.worker)?;
-        let lost = || Error::new(Code::DataLoss, format!("worker {} was lost", holder.worker));
-        core.links.current(holder).ok_or_else(lost)?;
-        Ok::<_, Error>(core.downloads.start_pull(op, holder.worker))
-    })?;
-    let count = size.div_ceil(CHUNK_BYTES as u64);
-    let lease = lease.map(|(token, start)| (token, start..start.saturating_add(size as usize)));
-    let (unasked, unreceived) = (count, count);
-    let mut pull =
-        Pull { driver, holder, op, chunks, unasked, unreceived, lease, copied: 0, _turn: None };
-    pull._turn = turns.acquire_owned().await.ok();
-    Ok(stream::unfold(pull, |mut pull| async { Some((pull.next().await?, pull)) }).boxed())
+    let digest = (driver.options().cluster.recovery.mode != RecoveryMode::Off).then_some(0);
+    let (first, pull) = (held.first, Pull::start(&driver, held));
+    let _turn = turns.acquire_owned().await.ok();
+    let progress = Progress { driver, session, first, pull, chunks: 0, digest, _turn };
+    let step = async |mut progress: Progress| {
+        Ok(progress.next().await.map_err(abridge)?.map(|chunk| (chunk, progress)))
+    };
+    Ok(stream::try_unfold(progress, step).boxed())
+}
+
+impl Progress {
+    async fn next(&mut self) -> Result<Option<Bytes>> {
+        loop {
+            let chunk = match &mut self.pull {
+                Ok(pull) => pull.next().await.transpose(),
+                Err(error) => Err(error.clone()),
+            };
+            match chunk {
+                Ok(None) => return Ok(None),
+                Ok(Some(chunk)) => {
+                    self.chunks += 1;
+                    self.digest = self.digest.map(|before| extend(before, &chunk));
+                    return Ok(Some(chunk));
+                }
+                Err(loss) if self.digest.is_none() => return Err(loss),
+                Err(loss) => {
+                    self.pull = Err(loss.clone());
+                    self.resume(loss).await?
+                }
+            }
+        }
+    }
+
+    /// Gets a new offer, and reads it as far as the client has come.
+    async fn resume(&mut self, loss: Error) -> Result<()> {
+        let coming = self.driver.update(|core| core.download_again(self.session, self.first));
+        let held = match coming.await.map_err(|_| unoffered())? {
+            Ok(Offer::Held(held)) => held,
+            Ok(_) => return Err(unoffered()),
+            Err(error) if error.code == Code::FailedPrecondition => return Err(loss),
+            Err(error) => return Err(error),
+        };
+        let (chunks, mut digest) = (self.chunks, 0);
+        let catch_up = async {
+            let mut pull = Pull::start(&self.driver, held)?;
+            for _ in 0..chunks {
+                digest = extend(digest, &pull.next().await.ok_or_else(unoffered)??);
+            }
+            Ok(pull)
+        };
+        self.pull = catch_up.await;
+        match self.pull.is_ok() && Some(digest) != self.digest {
+            true => {
+                Err(loss.context("an array was made again with other values while it was read"))
+            }
+            false => Ok(()),
+        }
+    }
+}
+
+fn extend(before: Digest, chunk: &[u8]) -> Digest {
+    digest(&(before ^ digest(chunk)).to_le_bytes())
 }
 
 /// gRPC may drop a status of 8 KiB, in which a byte can take three.
@@ -78,6 +140,19 @@ fn abridge(error: Error) -> Error {
 }
 
 impl Pull {
+    fn start(driver: &Driver, Held { holder, op, size, lease, .. }: Held) -> Result<Self> {
+        let chunks = driver.update(|core| {
+            core.controller().check_up(holder.worker)?;
+            let lost = || Error::new(Code::DataLoss, format!("worker {} was lost", holder.worker));
+            core.links.current(holder).ok_or_else(lost)?;
+            Ok::<_, Error>(core.downloads.start_pull(op, holder.worker))
+        })?;
+        let count = size.div_ceil(CHUNK_BYTES as u64);
+        let lease = lease.map(|(token, start)| (token, start..start.saturating_add(size as usize)));
+        let (driver, unasked, unreceived) = (driver.clone(), count, count);
+        Ok(Self { driver, holder, op, chunks, unasked, unreceived, lease, copied: 0 })
+    }
+
     async fn next(&mut self) -> Option<Result<Bytes>> {
         if let Some((token, rest)) = self.lease.take() {
             if rest.is_empty() {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use byway_array::{ArraySpec, DType};
-use byway_controller::{Bodies, FeatureTask, Plan, Request, Response as Outcome, Value};
+use byway_controller::{Bodies, FeatureTask, Plan, Request, Rerun, Response as Outcome, Value};
 use byway_ifrt::Response;
 use byway_protocol::{Code, Error, HASH, Handle, HashTask, Result, Topology, decode, encode};
 use tokio::sync::oneshot;
@@ -67,6 +67,7 @@ fn task(array: Value, topology: &Topology) -> Result<FeatureTask> {
         inputs: vec![array],
         outputs: Vec::new(),
         lane: None,
+        rerun: Rerun::Always,
     })
 }
 

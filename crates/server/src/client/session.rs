@@ -6,11 +6,13 @@ use std::sync::Arc;
 use byway_controller::{Event, Request};
 use byway_ifrt::{Cluster, Request as Asked, Response, proto};
 use byway_protocol::{Error, SessionId};
+use futures_util::{StreamExt, stream};
+use tokio::sync::mpsc;
 use tonic::{Status, Streaming};
 
 use super::batching::{Batches, is_streamed};
 use super::executables::Executables;
-use super::{Service, hash};
+use super::{Service, hash, upload};
 use crate::driver::{Caller, Core, Driver, Waiter};
 use crate::state::responses::ResponseSender;
 
@@ -36,8 +38,11 @@ pub async fn serve(
         cluster = driver.cluster() => cluster,
         () = responses.closed() => return,
     };
+    let (repeats, mut repeated) = mpsc::unbounded_channel();
+    let repeat_uploads = stream::poll_fn(|context| repeated.poll_recv(context))
+        .for_each_concurrent(None, |(route, kept)| upload::repeat(driver, route, kept));
     let (id, secret, gathering, overflowed, timer) = driver.update(|core| {
-        let id = core.sessions.open(peer, responses.clone());
+        let id = core.sessions.open(peer, responses.clone(), repeats);
         core.handle(Event::OpenSession(id));
         let own = core.sessions.find(id).expect("it has just been opened");
         let flush =
@@ -52,6 +57,7 @@ pub async fn serve(
         () = responses.closed() => Ok(()),
         () = overflowed => Err(Status::resource_exhausted("the client does not read its responses")),
         () = timer => unreachable!("it goes on"),
+        () = repeat_uploads => unreachable!("the session has the sender"),
     };
     driver.update(|core| {
         core.sessions.close(id).into_iter().for_each(|own| own.offers.decline_all(&core.links));

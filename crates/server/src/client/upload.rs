@@ -2,7 +2,8 @@
 //!
 //! A buffer races the request that uses it. A small one that wins is kept until then. A large one
 //! is not read until the controller has sent its upload to the workers, and then only as fast as
-//! they take it, so uploads pass in request order and this process holds a chunk or two of each.
+//! they take it, so uploads pass in request order. This process holds a chunk or two of each, unless
+//! the controller wants it kept for a replay.
 
 use std::sync::Once;
 
@@ -14,10 +15,11 @@ use byway_protocol::{
 use byway_transport::{Outbox, remote_read};
 use futures_util::future::{OptionFuture, join_all};
 use futures_util::{Stream, TryStreamExt};
+use tokio::sync::watch;
 
 use crate::driver::Driver;
 use crate::state::sessions::ended;
-use crate::state::uploads::Route;
+use crate::state::uploads::{Kept, Route};
 
 /// Takes one host buffer of `size` bytes. Each chunk may lie in several places.
 pub async fn store(
@@ -53,16 +55,40 @@ pub async fn store(
             bytes.map(|bytes| driver.update(|core| core.send_part(route, &bytes)))
         }
         (Some(route), None) => {
-            let relayed =
-                relay(size, &mut chunks, |chunk| forward(&driver, route, size, chunk)).await;
-            relayed.map(|()| driver.handle(Event::PartSent(route.op)))
+            let mut kept = Vec::new();
+            let pass = |chunk: Vec<Bytes>| {
+                kept.extend(route.copy.is_some().then(|| chunk.clone()));
+                forward(&driver, route, size, chunk)
+            };
+            relay(size, &mut chunks, pass).await.map(|()| {
+                route.keep(|| Ok(kept));
+                driver.handle(Event::PartSent(route.op))
+            })
         }
     };
     // The array holds the error. Failing the call as well would end the whole session.
     if let (Some(route), Err(error)) = (route, outcome) {
+        route.keep(|| Err(error.clone()));
         driver.handle(Event::UploadFailed(route.op, error));
     }
     Ok(())
+}
+
+/// Sends a kept host buffer again.
+pub async fn repeat(driver: &Driver, route: Route, mut kept: watch::Receiver<Kept>) {
+    let whole = kept.wait_for(Option::is_some).await.map(|kept| kept.clone());
+    let chunks = match whole.ok().flatten().unwrap_or_else(|| Err(ended())) {
+        Ok(chunks) => chunks,
+        Err(error) => return driver.handle(Event::UploadFailed(route.op, error)),
+    };
+    let size = chunks.iter().map(|chunk| bytes_in(chunk)).sum();
+    if size <= INLINE_BYTES as u64 {
+        return driver.update(|core| core.send_part(&route, &chunks[0][0]));
+    }
+    for chunk in chunks.iter() {
+        forward(driver, &route, size, chunk.clone()).await;
+    }
+    driver.handle(Event::PartSent(route.op));
 }
 
 /// Hands on each chunk, and fails unless they add up to `size`.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use byway_array::{ArraySpec, DeviceList};
 use byway_ifrt::{ExecutableInfo, result_spec};
 use byway_protocol::{
-    Callbacks, Code, Compiled, Inspection, Program, ProgramCounts, Result, VERSION, WorkerId,
+    Callbacks, Compiled, Inspection, Program, ProgramCounts, Result, VERSION, WorkerId,
     WorkerRequest, XlaSource, decode, encode,
 };
 
@@ -37,11 +37,8 @@ impl Compiler {
 
     pub async fn compile(&self, source: XlaSource, callbacks: Option<Callbacks>) -> Result<Made> {
         let span = byway_spans::scope(byway_spans::Track::Compile, || "compile".into());
-        let (source, compiled) = match self.find_or_compile(source.clone()).await {
-            // Only once more, in case it is the program that ends workers.
-            Err(error) if error.code == Code::DataLoss => self.find_or_compile(source).await?,
-            outcome => outcome?,
-        };
+        let compile = || self.find_or_compile(source.clone());
+        let (source, compiled) = self.driver.despite_losses(compile).await?;
         span.rename(|| format!("compile {}", compiled.signature.name));
         let (signature, devices) = (compiled.signature.clone(), source.devices.clone());
         let sharding = |n: usize| compiled.result_shardings.as_ref().and_then(|all| all.get(n));
@@ -60,10 +57,7 @@ impl Compiler {
             let worker = self.choose(&program.source.devices)?;
             self.driver.ask(worker, WorkerRequest::Inspect(program.clone())).await
         };
-        match ask().await {
-            Err(error) if error.code == Code::DataLoss => decode(&ask().await?),
-            reply => decode(&reply?),
-        }
+        decode(&self.driver.despite_losses(ask).await?)
     }
 
     async fn find_or_compile(&self, mut source: XlaSource) -> Result<(XlaSource, Arc<Compiled>)> {

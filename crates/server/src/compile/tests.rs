@@ -59,6 +59,7 @@ impl Cluster {
     async fn of(targets: [&'static str; 2]) -> Self {
         let hour = Duration::from_secs(3600);
         let cluster = Config {
+            recovery: Default::default(),
             workers: 2,
             slices: 1,
             team_size: None,
@@ -97,6 +98,7 @@ impl Cluster {
 async fn join(driver: &Driver, slot: u32, target: &'static str) {
     let ip = Ipv4Addr::LOCALHOST.into();
     let registration = Box::new(Registration {
+        failure_domain: String::new(),
         slot: Some(WorkerId(slot)),
         former_slot: None,
         devices: 1,

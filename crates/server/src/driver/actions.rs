@@ -1,6 +1,7 @@
 //! Carries out the controller's actions.
 
-use byway_controller::{Action, Event, MembershipChange, Request, Response};
+use bytes::Bytes;
+use byway_controller::{Action, Event, Feed, MembershipChange, Request, Response, WorkerSet};
 use byway_ifrt::Response as Answer;
 use byway_protocol::{Command, Error, Handle, OpId, Result, SessionId, Welcome};
 use byway_spans::Track;
@@ -37,11 +38,18 @@ impl Core {
                 let waiter = self.waiters.remove(&id).expect("a request gets one response");
                 self.hand_to(waiter, result);
             }
-            Action::Feed(session, op, parts) => {
-                for ((host_buffer, workers), part) in parts.into_iter().zip(0..) {
-                    self.call_for(session, host_buffer, Some(Route { op, part, workers }));
+            Action::Feed(session, op, parts, feed) => self.feed(session, op, parts, feed),
+            Action::Forget(session, uploads, kept) => {
+                if let Ok(own) = self.sessions.find(session) {
+                    own.uploads.forget(&uploads);
+                    own.deposits.forget(&kept);
                 }
             }
+            // Ops are numbered from the other end.
+            Action::Recovering(session, true) => {
+                byway_spans::enter(!session.0, Track::Task, "recovery")
+            }
+            Action::Recovering(session, false) => byway_spans::leave(!session.0),
             Action::Discard(session, host_buffers) => self.discard(session, host_buffers),
             Action::Callback(queue, message) => self.callbacks.post(queue, message),
             Action::Membership(change) => self.note(change),
@@ -58,14 +66,46 @@ impl Core {
     pub fn send_part(&mut self, route: &Route, bytes: &[u8]) {
         self.counters.relayed_bytes += bytes.len() as u64;
         self.links.send(&route.workers, &route.chunk(bytes.len() as u64), bytes);
+        // A copy, since the bytes may be a small part of what the connection has read.
+        route.keep(|| Ok(vec![vec![Bytes::copy_from_slice(bytes)]]));
         self.handle(Event::PartSent(route.op));
     }
 
     /// Drops an offer that the client has taken or no longer wants.
     pub fn forget_download(&mut self, session: SessionId, host_buffer: Handle) {
         let Ok(own) = self.sessions.find(session) else { return };
-        own.offers.forget(host_buffer).into_iter().for_each(|offer| offer.decline(&self.links));
+        let (offer, download) = own.offers.forget(host_buffer);
+        offer.into_iter().for_each(|offer| offer.decline(&self.links));
         own.announce_offers();
+        download.into_iter().for_each(|op| self.handle(Event::DownloadEnded(session, op)));
+    }
+
+    /// Has a large download offered again, after its worker was lost.
+    pub fn download_again(
+        &mut self,
+        session: SessionId,
+        op: OpId,
+    ) -> oneshot::Receiver<Result<Offer>> {
+        let (lookup, offer) = oneshot::channel();
+        self.downloads.expect(op);
+        self.request(session, Request::DownloadAgain(op), Waiter::Lookup(op, lookup));
+        offer
+    }
+
+    fn feed(&mut self, session: SessionId, op: OpId, parts: Vec<(Handle, WorkerSet)>, feed: Feed) {
+        for ((host_buffer, workers), part) in parts.into_iter().zip(0..) {
+            let Ok(own) = self.sessions.find(session) else { return };
+            let mut route = Route { op, part, workers, copy: None };
+            match feed {
+                Feed::Once => {}
+                Feed::Keep(first) => route.copy = Some(own.uploads.expect_copy(first)),
+                Feed::Again(first) => {
+                    own.uploads.repeat(first, route);
+                    continue;
+                }
+            }
+            self.call_for(session, host_buffer, Some(route));
+        }
     }
 
     fn call_for(&mut self, session: SessionId, handle: Handle, route: Option<Route>) {
@@ -75,6 +115,7 @@ impl Core {
             Meeting::Met(route, bytes) => self.send_part(&route, &bytes),
             Meeting::Clash(route) => {
                 let error = Error::invalid(format!("host buffer {handle} is used twice"));
+                route.keep(|| Err(error.clone()));
                 self.handle(Event::UploadFailed(route.op, error));
             }
         }
@@ -105,7 +146,7 @@ impl Core {
             }
             (Waiter::Offer(caller, handle, op), result) => {
                 match self.downloads.finish(op, result.map(drop), &self.links) {
-                    Ok(offer) => self.offer(caller, handle, offer),
+                    Ok(offer) => self.offer(caller, handle, op, offer),
                     Err(error) => self.respond(caller, Err(error)),
                 }
             }
@@ -139,7 +180,7 @@ impl Core {
         self.downloads.expect(op);
         let waiter = if is_imminent {
             let (lookup, offer) = oneshot::channel();
-            self.offer(caller, handle, Offer::Imminent(offer));
+            self.offer(caller, handle, op, Offer::Imminent(offer));
             Waiter::Lookup(op, lookup)
         } else {
             Waiter::Offer(caller, handle, op)
@@ -147,9 +188,9 @@ impl Core {
         self.request(caller.session, Request::WaitForOp(op), waiter);
     }
 
-    fn offer(&mut self, caller: Caller, handle: Handle, offer: Offer) {
+    fn offer(&mut self, caller: Caller, handle: Handle, op: OpId, offer: Offer) {
         let Ok(own) = self.sessions.find(caller.session) else { return offer.decline(&self.links) };
-        let displaced = own.offers.add(handle, caller.reply_to, offer);
+        let displaced = own.offers.add(handle, caller.reply_to, op, offer);
         displaced.into_iter().for_each(|offer| offer.decline(&self.links));
         own.announce_offers();
     }

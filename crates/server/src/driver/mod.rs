@@ -8,10 +8,10 @@ mod core;
 mod reports;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use byway_controller::{Event, Request, Response};
+use byway_controller::{Event, RecoveryMode, Request, Response};
 use byway_ifrt::Cluster;
 use byway_protocol::{Code, Error, Result, SessionId, WorkerId, WorkerRequest};
 use futures_util::FutureExt;
@@ -20,6 +20,8 @@ use tokio::sync::{Notify, oneshot};
 
 pub use self::core::{Caller, Core, Waiter};
 use crate::options::Options;
+
+const REPLACEMENT_STEP: Duration = Duration::from_millis(20);
 
 #[derive(Clone)]
 pub struct Driver(Arc<Shared>);
@@ -116,6 +118,31 @@ impl Driver {
             let worker = controller.up_workers().next().unwrap_or_default();
             controller.check_up(worker).map(|()| worker)
         })
+    }
+
+    /// Makes a request that any worker can answer, and makes it again if its worker is lost. While
+    /// no worker is up, it first waits for one that is being replaced.
+    pub async fn despite_losses<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let must_wait = |Core { controller, .. }: &Core| {
+            controller.up_workers().next().is_none()
+                && controller.topology().workers().any(|worker| controller.awaits(worker))
+        };
+        // It may be the request that ends the workers.
+        let most = if self.options().cluster.recovery.mode == RecoveryMode::Off { 2 } else { 3 };
+        let mut attempts = 0;
+        loop {
+            while self.read(must_wait) {
+                tokio::time::sleep(REPLACEMENT_STEP).await;
+            }
+            attempts += 1;
+            match attempt().await {
+                Err(error) if error.code == Code::DataLoss && attempts < most => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     /// Waits until every worker has been up once.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use byway_protocol::{IoTotals, Status, WorkerState, WorkerStatus};
+use byway_protocol::{IoTotals, Protection, RecoveryStatus, Status, WorkerState, WorkerStatus};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, text};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
@@ -29,7 +29,7 @@ const CLUSTER: [Metric<Status>; 7] = [
 ];
 
 #[rustfmt::skip]
-const WORKER: [Metric<WorkerStatus>; 10] = [
+const WORKER: [Metric<WorkerStatus>; 11] = [
     (Gauge, "worker_up", "Whether the worker can take work", |w| (w.state == WorkerState::Up).into()),
     (Gauge, "worker_stalled", "Whether the worker's status reports a stall",
         |w| w.stalled.is_some().into()),
@@ -37,6 +37,8 @@ const WORKER: [Metric<WorkerStatus>; 10] = [
     (Gauge, "worker_memory_bytes", "Bytes of the shards on the worker", |w| w.bytes_in_use as f64),
     (Gauge, "worker_memory_limit_bytes", "The most bytes that the worker will hold",
         |w| w.bytes_limit as f64),
+    (Gauge, "worker_snapshot_bytes", "Host memory in which the worker keeps snapshots and mirrors",
+        |w| w.snapshot_bytes as f64),
     (Gauge, "worker_queued_ops", "Launches and tasks sent to the worker and not finished",
         |w| w.queued as f64),
     (Counter, "worker_finished_ops", "Launches and tasks that succeeded", |w| w.finished_ops as f64),
@@ -52,6 +54,21 @@ const IO: [Metric<IoTotals>; 3] = [
         |io| io.requested_bytes as f64),
     (Counter, "worker_io_raw_bytes", "Bytes that moved to or from storage", |io| io.raw_bytes as f64),
     (Counter, "worker_io_seconds", "Time spent on storage", |io| io.seconds),
+];
+
+#[rustfmt::skip]
+const CLIENT: [Metric<RecoveryStatus>; 8] = [
+    (Gauge, "client_protected", "Whether the client would recover from a lost worker",
+        |r| (r.protection != Protection::None).into()),
+    (Gauge, "client_recovering", "Whether the client waits for a recovery", |r| r.is_recovering.into()),
+    (Gauge, "client_snapshot_age_seconds", "Time since the client's last snapshot",
+        |r| r.snapshot_age_seconds.unwrap_or(f64::NAN)),
+    (Gauge, "client_snapshot_bytes", "Size of the client's snapshot, without copies",
+        |r| r.snapshot_bytes as f64),
+    (Gauge, "client_logged_ops", "Launches and tasks in the client's log", |r| r.logged_ops as f64),
+    (Counter, "client_recoveries", "Losses that the client has recovered from", |r| r.recoveries as f64),
+    (Counter, "client_lost_seconds", "Time that losses have cost the client", |r| r.lost_seconds),
+    (Gauge, "client_goodput_ratio", "Share of the client's time that was not lost", |r| r.goodput),
 ];
 
 type Labels = Vec<(&'static str, String)>;
@@ -79,6 +96,9 @@ impl Collector for Snapshot {
             &WORKER,
             &Vec::from_iter(status.workers.iter().map(|w| (vec![label(w)], w))),
         )?;
+        let clients =
+            status.clients.iter().map(|c| (vec![("client", c.id.to_string())], &c.recovery));
+        encode(encoder, &CLIENT, &Vec::from_iter(clients))?;
         let io = status.workers.iter().flat_map(|worker| {
             [("read", &worker.io.read), ("write", &worker.io.write)]
                 .map(|(direction, io)| (vec![label(worker), ("direction", direction.into())], io))

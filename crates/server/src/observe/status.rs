@@ -59,6 +59,7 @@ impl Observer {
                 arrays: size.arrays,
                 executables: size.executables,
                 queued: size.ops,
+                recovery: core.controller().recovery_status(id),
             }
         }));
         clients.sort_by_key(|client| client.id);
@@ -76,6 +77,7 @@ fn worker(core: &Core, config: &Config, id: WorkerId, activity: Activity) -> Wor
         id,
         pid: slot.registration.as_ref().map(|registration| registration.pid),
         host: slot.registration.as_ref().map(|registration| registration.host.clone()),
+        failure_domain: slot.registration.as_ref().map(|joined| joined.failure_domain.clone()),
         address: slot.address().map(|address| address.to_string()),
         leader: controller.leader(id),
         slice: config.slice(id),
@@ -85,6 +87,7 @@ fn worker(core: &Core, config: &Config, id: WorkerId, activity: Activity) -> Wor
         bytes_in_use: stats.device_bytes.iter().sum(),
         device_bytes_in_use: stats.device_bytes,
         bytes_limit: stats.bytes_limit,
+        snapshot_bytes: stats.snapshot_bytes,
         queued: activity.ops,
         running: activity.oldest.map(|(_, name, _)| name.to_string()),
         stalled: slot.stall.clone(),

@@ -4,7 +4,9 @@ use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use byway_array::{ArraySpec, DeviceList};
-use byway_controller::{Bodies, Effect, FeatureTask, Plan, Value, WorkerSet};
+use byway_controller::{
+    Bodies, Effect, FeatureTask, Plan, RecoveryMode, Rerun, Slot, Value, WorkerSet,
+};
 use byway_ifrt::ColocatedProgram;
 use byway_protocol::{
     COLOCATED, ColocatedCall, ColocatedRequest, Error, Result, SessionId, encode,
@@ -93,8 +95,12 @@ impl Planner for Function {
             return Err(Error::invalid(format!("the arguments are not those of {}", self.name)));
         }
         let (copies, slots) = (self.copies.clone(), context.core.controller().slots());
-        let receivers = Vec::from_iter(copies.workers.iter().map(|w| slots[w.index()].incarnation));
-        let pickle = (*copies.holders.lock() != receivers).then(|| self.pickle.clone());
+        // The call of a worker that is lost goes to the next one.
+        let receiver = |slot: &Slot| slot.incarnation + u64::from(!slot.is_taken());
+        let receivers = Vec::from_iter(copies.workers.iter().map(|w| receiver(&slots[w.index()])));
+        // A loose recovery may give the call to a replacement.
+        let may_move = copies.driver.options().cluster.recovery.mode == RecoveryMode::Loose;
+        let pickle = (may_move || *copies.holders.lock() != receivers).then(|| self.pickle.clone());
         let session = context.core.sessions.find(context.session)?;
         let (interrupts, logging) = (session.interrupts, session.logging.clone());
         let body = encode(&ColocatedCall { function: copies.id, pickle, interrupts, logging });
@@ -105,6 +111,7 @@ impl Planner for Function {
             inputs: args,
             outputs: self.outputs.clone(),
             lane: Some(context.stream),
+            rerun: Rerun::Never,
         };
         (plan.results, plan.effect) = (plan.task(task), Some(Effect::Colocated));
         let _kept = Arc::<Kept>::default();

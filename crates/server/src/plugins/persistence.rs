@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use byway_array::{ArraySpec, DType, DeviceList, MemoryKind, Shape, Sharding, Tiling};
 use byway_checkpoint::{CheckpointTask, FEATURE, Format, Placed, REPORT_BYTES, Source, Work};
-use byway_controller::{Bodies, Effect, FeatureTask, Plan, Value};
+use byway_controller::{Bodies, Effect, FeatureTask, Plan, Rerun, Value};
 use byway_ifrt::tiling_from_hlo;
 use byway_protocol::{Error, Result, Topology, WorkerId, encode};
 use parking_lot::Mutex;
@@ -282,6 +282,7 @@ impl Persistence {
             inputs: args,
             outputs: specs.into_iter().filter(|_| !saves).chain(self.report.clone()).collect(),
             lane: saves.then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one(folder)),
+            rerun: if saves { Rerun::UnlessFinished } else { Rerun::WhileStored },
         });
         Ok(FinalStep::Persistence { label, _committer: committer })
     }

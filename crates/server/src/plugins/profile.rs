@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use byway_array::{ArraySpec, DType, DeviceList, MemoryKind, Shape, Sharding, Tiling};
-use byway_controller::{Bodies, FeatureTask, Plan};
+use byway_controller::{Bodies, FeatureTask, Plan, Rerun};
 use byway_ifrt::{Cluster, encode_strings};
 use byway_profile::{FEATURE, Folder, Options, Setting};
 use byway_protocol::{Code, Error, Result, WorkerId};
@@ -141,6 +141,7 @@ impl Planner for Program {
                 inputs: Vec::new(),
                 outputs: vec![result.clone()],
                 lane: None,
+                rerun: Rerun::Always,
             });
         }
         Ok(FinalStep::Profile(outcome))

@@ -20,7 +20,7 @@ const ANNOUNCED_OFFERS: usize = 64;
 
 #[derive(Default)]
 pub struct Downloads {
-    /// The unfinished download ops, with their offers once those have come.
+    /// The unfinished downloads, by the ops that they began as, with their offers once those have come.
     expected: FxHashMap<OpId, Option<Offer>>,
     pulling: FxHashMap<OpId, (WorkerId, mpsc::UnboundedSender<Result<Bytes>>)>,
 }
@@ -28,6 +28,8 @@ pub struct Downloads {
 /// A session's offers, by the handles of their host buffers.
 pub struct Offers {
     offers: FxHashMap<Handle, Offer>,
+    /// The op that each download began as, unless its bytes have all come with its offer.
+    downloads: FxHashMap<Handle, OpId>,
     announced: FxHashSet<Handle>,
     /// The requests whose offers have come, and that wait for their answers.
     unannounced: VecDeque<(Handle, ReplyTo)>,
@@ -44,6 +46,8 @@ pub enum Offer {
 pub struct Held {
     pub holder: Incarnation,
     pub op: OpId,
+    /// The op that its download began as.
+    pub first: OpId,
     pub size: u64,
     /// Its address, if this process may be able to read it there.
     pub lease: Option<(ReadToken, usize)>,
@@ -70,23 +74,26 @@ impl Downloads {
     pub fn offered(
         &mut self,
         holder: Incarnation,
-        op: OpId,
+        (first, op): (OpId, OpId),
         size: u64,
         bytes: Bytes,
         links: &Links,
     ) {
         let offer = match bytes.len() as u64 == size {
             true => Offer::Whole(bytes),
-            false => Offer::Held(Held { holder, op, size, lease: None }),
+            false => Offer::Held(Held { holder, op, first, size, lease: None }),
         };
-        match self.expected.get_mut(&op) {
-            Some(expected) => *expected = Some(offer),
-            None => offer.decline(links),
-        }
+        let unwanted = match self.expected.get_mut(&first) {
+            Some(expected) => expected.replace(offer),
+            None => Some(offer),
+        };
+        unwanted.into_iter().for_each(|offer| offer.decline(links));
     }
 
-    pub fn lent(&mut self, op: OpId, token: ReadToken, address: usize) {
-        if let Some(Some(Offer::Held(held))) = self.expected.get_mut(&op) {
+    pub fn lent(&mut self, first: OpId, op: OpId, token: ReadToken, address: usize) {
+        if let Some(Some(Offer::Held(held))) = self.expected.get_mut(&first)
+            && held.op == op
+        {
             held.lease = Some((token, address));
         }
     }
@@ -129,14 +136,22 @@ impl Downloads {
 
 impl Default for Offers {
     fn default() -> Self {
-        let (offers, announced, unannounced) = Default::default();
-        Self { offers, announced, unannounced, lookups: Arc::new(Semaphore::new(PARALLEL_LOOKUPS)) }
+        let (offers, downloads, announced, unannounced) = Default::default();
+        let lookups = Arc::new(Semaphore::new(PARALLEL_LOOKUPS));
+        Self { offers, downloads, announced, unannounced, lookups }
     }
 }
 
 impl Offers {
     /// Gives the offer that had this handle before.
-    pub fn add(&mut self, handle: Handle, reply_to: ReplyTo, offer: Offer) -> Option<Offer> {
+    pub fn add(
+        &mut self,
+        handle: Handle,
+        reply_to: ReplyTo,
+        op: OpId,
+        offer: Offer,
+    ) -> Option<Offer> {
+        self.downloads.extend((!matches!(offer, Offer::Whole(_))).then_some((handle, op)));
         self.unannounced.push_back((handle, reply_to));
         self.offers.insert(handle, offer)
     }
@@ -153,10 +168,11 @@ impl Offers {
         Some((self.offers.remove(&handle)?, self.lookups.clone()))
     }
 
-    /// Makes room for another announcement. Gives the offer if it was never taken.
-    pub fn forget(&mut self, handle: Handle) -> Option<Offer> {
+    /// Makes room for another announcement. Gives the offer if it was never taken, and the op of a
+    /// download that may have been large.
+    pub fn forget(&mut self, handle: Handle) -> (Option<Offer>, Option<OpId>) {
         self.announced.remove(&handle);
-        self.offers.remove(&handle)
+        (self.offers.remove(&handle), self.downloads.remove(&handle))
     }
 
     pub fn decline_all(self, links: &Links) {

@@ -2,6 +2,7 @@
 
 pub mod callbacks;
 pub mod counters;
+pub mod deposits;
 pub mod downloads;
 pub mod gathering;
 pub mod imports;

@@ -10,11 +10,12 @@ use byway_protocol::{Code, Error, Result, SessionId};
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, watch};
 
+use super::deposits::Deposits;
 use super::downloads::Offers;
 use super::gathering::Gathering;
 use super::responses::{ResponseSender, Responses};
 use super::secret;
-use super::uploads::Uploads;
+use super::uploads::{RepeatSender, Uploads};
 
 #[derive(Default)]
 pub struct Sessions {
@@ -33,6 +34,7 @@ pub struct Session {
     pub responses: Responses,
     pub uploads: Uploads,
     pub offers: Offers,
+    pub deposits: Deposits,
     pub gathering: Arc<Gathering>,
     /// Ends the requests that wait for a compiler.
     pub cancel_compiles: Arc<Notify>,
@@ -44,18 +46,24 @@ pub struct Session {
 }
 
 impl Sessions {
-    pub fn open(&mut self, peer: Option<SocketAddr>, responses: ResponseSender) -> SessionId {
+    pub fn open(
+        &mut self,
+        peer: Option<SocketAddr>,
+        responses: ResponseSender,
+        repeats: RepeatSender,
+    ) -> SessionId {
         self.last_id += 1;
         let (id, secret) = (SessionId(self.last_id), secret());
-        let (uploads, offers, gathering, cancel_compiles, logging, alive) = Default::default();
+        let (offers, gathering, cancel_compiles, logging, alive) = Default::default();
         let session = Session {
             peer,
             opened: Instant::now(),
             secret,
             pid: None,
             responses: Responses::new(responses),
-            uploads,
+            uploads: Uploads::new(repeats),
             offers,
+            deposits: Deposits::default(),
             gathering,
             cancel_compiles,
             logging,

@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use byway_array::{DeviceId, MemoryKind, ShardSpec};
 use byway_protocol::{Code, Error, Result};
 
+use crate::buffers::shares::Shares;
+
 pub struct MemoryBudget {
     first_device: u32,
     used: Box<[AtomicU64]>,
@@ -14,11 +16,18 @@ pub struct MemoryBudget {
     duplicated: AtomicU64,
     pub limit: u64,
     pub has_own_memory: bool,
+    /// They take what the arrays leave of the host's memory.
+    pub shares: Shares,
 }
 
 impl MemoryBudget {
     /// `own_memory` is what the devices hold, unless their memory is the host's.
-    pub fn new(devices: std::ops::Range<u32>, limit: u64, own_memory: Option<u64>) -> Self {
+    pub fn new(
+        devices: std::ops::Range<u32>,
+        limit: u64,
+        own_memory: Option<u64>,
+        shares: Shares,
+    ) -> Self {
         Self {
             first_device: devices.start,
             used: devices.map(|_| 0.into()).collect(),
@@ -26,6 +35,7 @@ impl MemoryBudget {
             duplicated: 0.into(),
             limit: limit.min(own_memory.unwrap_or(limit)),
             has_own_memory: own_memory.is_some(),
+            shares,
         }
     }
 
@@ -42,10 +52,16 @@ impl MemoryBudget {
         (device.0.wrapping_sub(self.first_device) as usize) < self.used.len()
     }
 
-    /// Fails if so many more bytes would pass the budget.
+    /// Fails if so many more bytes would pass the budget. Shares that stand in their way are dropped.
     pub fn admit(&self, bytes: u64) -> Result<()> {
-        let used: u64 = self.used.iter().map(|bytes| bytes.load(Relaxed)).sum();
-        if bytes == 0 || used.saturating_add(bytes) <= self.limit {
+        let used = self.used();
+        if bytes == 0 {
+            return Ok(());
+        }
+        if let Some(room) = self.limit.checked_sub(used.saturating_add(bytes)) {
+            if !self.has_own_memory && !self.shares.fit_in(room) {
+                self.shares.evict();
+            }
             return Ok(());
         }
         let message = format!(
@@ -53,6 +69,19 @@ impl MemoryBudget {
              (--memory-per-worker sets the budget)",
             self.limit
         );
+        Err(Error::new(Code::ResourceExhausted, message))
+    }
+
+    /// Fails unless there is room for so many more bytes of shares.
+    pub fn admit_shares(&self, bytes: u64) -> Result<()> {
+        let all = match self.has_own_memory {
+            true => self.shares.host_limit,
+            false => self.limit.saturating_sub(self.used()),
+        };
+        if bytes == 0 || all.checked_sub(bytes).is_some_and(|room| self.shares.fit_in(room)) {
+            return Ok(());
+        }
+        let message = format!("there is no room for {bytes} more bytes of snapshots");
         Err(Error::new(Code::ResourceExhausted, message))
     }
 
@@ -80,6 +109,10 @@ impl MemoryBudget {
 
     pub fn by_device(&self) -> Vec<u64> {
         self.used.iter().map(|bytes| bytes.load(Relaxed)).collect()
+    }
+
+    fn used(&self) -> u64 {
+        self.used.iter().map(|bytes| bytes.load(Relaxed)).sum()
     }
 
     fn counter(&self, device: DeviceId) -> &AtomicU64 {

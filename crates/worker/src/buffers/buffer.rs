@@ -41,6 +41,8 @@ pub struct Buffer {
     /// What each shard counts for.
     cost: u64,
     charged: AtomicBool,
+    /// Whether a snapshot has its memory, or will.
+    is_kept: AtomicBool,
 }
 
 enum State {
@@ -137,6 +139,7 @@ impl Buffer {
             budget,
             cost,
             charged,
+            is_kept: false.into(),
         })
     }
 
@@ -174,6 +177,14 @@ impl Buffer {
     /// Whether someone reads the memory that a launch would overwrite if it were donated.
     pub fn is_pinned(&self) -> bool {
         Arc::strong_count(&self.pin) > 1 && !self.has_bytes()
+    }
+
+    pub fn mark_kept(&self) {
+        self.is_kept.store(true, Relaxed);
+    }
+
+    pub fn is_kept(&self) -> bool {
+        self.is_kept.load(Relaxed)
     }
 
     pub fn expect_host_copy(&self, copy: &Arc<HostCopy>) {
@@ -312,7 +323,9 @@ impl Buffer {
     /// waits for earlier launches, and frees what they held. Blocks.
     pub fn donate(&self, engine: &Arc<dyn Engine>, drain: &dyn Fn()) -> Result<EngineObject> {
         let (shards, readers) = match &*self.state.lock() {
-            State::Ready { exclusive: Some(Exclusive { shards, readers }), .. } => {
+            State::Ready { exclusive: Some(Exclusive { shards, readers }), .. }
+                if !self.is_kept() =>
+            {
                 (Some(shards.clone()), Some(readers.clone()))
             }
             State::Ready { bytes, .. } => (bytes.clone(), None),

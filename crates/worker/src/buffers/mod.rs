@@ -3,4 +3,5 @@
 pub mod budget;
 pub mod buffer;
 pub mod host_copies;
+pub mod shares;
 pub mod table;

@@ -67,6 +67,8 @@ pub struct Context {
     pub op: OpId,
     /// The session that asked for it.
     pub session: SessionId,
+    /// How often it has been started before. A loss has interrupted each of those attempts.
+    pub attempt: u32,
     /// This worker.
     pub worker: WorkerId,
     /// What it reads.

@@ -1,6 +1,7 @@
 //! Turns buffers into the arrays that an engine takes.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use byway_array::{DeviceId, MemoryKind};
@@ -11,6 +12,9 @@ use crate::buffers::buffer::{Buffer, SETTLING};
 use crate::buffers::table::{Input, Picks, missing};
 use crate::launch::programs::LoadedProgram;
 use crate::{Engine, EngineObject};
+
+/// How long the tasks of a snapshot that has been dropped get to let go of its buffers.
+const EVICTION_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// One array for each parameter. A donated one is a copy if anyone else still needs its memory.
 /// Fails unless the budget has room for the launch and for all such copies.
@@ -32,8 +36,9 @@ pub fn gather(
         }
         let is_donated = donated.next_if_eq(&&index).is_some();
         let copied = budget.cost(&port.spec).saturating_mul(known.devices.len() as u64);
+        let with_copy = needed.saturating_add(copied);
         let mut admit_copy = |why: &str| {
-            needed = needed.saturating_add(copied);
+            needed = with_copy;
             budget.admit(needed).map_err(|e| e.context(format_args!("argument {index} {why}")))
         };
         arrays.push(if arg.shards().any(|(buffer, _)| buffer.port.layout != port.layout) {
@@ -41,9 +46,9 @@ pub fn gather(
             engine.import(port, &read(arg)?)?
         } else if !is_donated {
             array(engine, port, arg, &|buffer| buffer.array(engine))?
-        } else if is_shared(arg) {
+        } else if is_shared(arg) && !is_given_up(arg, budget, with_copy) {
             admit_copy("is donated, but copied since a save or another array still needs it")?;
-            budget.count_duplicate(copied);
+            budget.count_duplicate(if is_kept(arg) { 0 } else { copied });
             duplicate(engine, port, arg)?
         } else {
             array(engine, port, arg, &|buffer| buffer.donate(engine, drain))?
@@ -78,6 +83,24 @@ fn duplicate(engine: &Arc<dyn Engine>, port: &ShardLayout, arg: &Input) -> Resul
 
 fn read(arg: &Input) -> Result<Vec<(DeviceId, Bytes)>> {
     arg.shards().map(|(buffer, shard)| Ok((buffer.devices[shard], buffer.read(shard)?))).collect()
+}
+
+fn is_kept(arg: &Input) -> bool {
+    arg.shards().any(|(buffer, _)| buffer.is_kept())
+}
+
+/// Takes a shared argument away from a snapshot if there is no room for so many bytes, and returns
+/// whether nobody else holds it then. Blocks.
+fn is_given_up(arg: &Input, budget: &MemoryBudget, needed: u64) -> bool {
+    if !is_kept(arg) || budget.admit(needed).is_ok() {
+        return false;
+    }
+    budget.shares.evict();
+    let end = Instant::now() + EVICTION_TIMEOUT;
+    while is_shared(arg) && Instant::now() < end {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    !is_shared(arg)
 }
 
 /// Whether the table, a task, another argument or a reader of its bytes holds one of its buffers,

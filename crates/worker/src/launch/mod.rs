@@ -15,7 +15,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use byway_protocol::{Code, Epoch, Error, OpId, Result};
+use byway_protocol::{Code, Epoch, Error, OpId, Result, launch_id};
 use parking_lot::{Condvar, Mutex};
 
 use crate::buffers::buffer::Resident;
@@ -349,9 +349,4 @@ fn wait_for_arguments(job: &Job, finished: bool) -> Result<()> {
 
 fn cancelled() -> Error {
     Error::new(Code::Cancelled, "the launch was cancelled")
-}
-
-/// Gloo matches messages by this id, and XLA takes 0 for "none".
-fn launch_id(position: u64) -> i32 {
-    (position % i32::MAX as u64) as i32 + 1
 }

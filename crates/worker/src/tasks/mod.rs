@@ -1,6 +1,7 @@
 //! Starts, finishes and cancels tasks.
 
 pub mod host_io;
+mod snapshot;
 mod transfer;
 
 use std::collections::hash_map::Entry;
@@ -10,7 +11,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use byway_array::{DType, DeviceId};
 use byway_protocol::{
-    Code, Error, Lease, NewBuffer, OpId, Origin, Result, SessionId, ShardLayout, Task, Work,
+    Code, Error, Lease, NewBuffer, OpId, Origin, Result, SessionId, ShardLayout, SnapshotWork,
+    Task, Work,
 };
 use byway_spans::{Scope, Track};
 use byway_transport::Inbox;
@@ -104,7 +106,7 @@ impl Tasks {
 
 impl Worker {
     pub fn start_task(self: &Arc<Self>, task: Task) {
-        let Task { op, session, inputs, first_output, outputs, work } = task;
+        let Task { op, session, attempt, inputs, first_output, outputs, work } = task;
         let table = &self.launcher.table;
         // A task may have thousands of outputs, of a few types and mostly on other workers.
         let mut models = FxHashMap::<_, Arc<Buffer>>::default();
@@ -124,7 +126,18 @@ impl Worker {
         let buffers: Vec<_> = outputs.iter().enumerate().map(create).collect();
         let reporter =
             Reporter::new(op, buffers.iter().map(Arc::downgrade).collect(), self.uplink.clone());
-        let inputs = match inputs.iter().map(|input| table.input(input)).collect() {
+        let open = |inputs: Vec<Input>| match &work {
+            Work::Snapshot(work) => {
+                snapshot::open(&table.budget, session, work, &inputs, &buffers).map(|()| inputs)
+            }
+            _ => Ok(inputs),
+        };
+        let inputs = match inputs
+            .iter()
+            .map(|input| table.input(input))
+            .collect::<Result<_>>()
+            .and_then(open)
+        {
             Ok(inputs) if table.budget.has_own_memory => self.off_devices(inputs, &work, &buffers),
             Ok(inputs) => inputs,
             Err(error) => return reporter.fail(self.uplink.blame("a task", error)),
@@ -136,6 +149,7 @@ impl Worker {
         let context = Context {
             op,
             session,
+            attempt,
             worker: self.uplink.worker(),
             inputs,
             outputs: buffers.iter().map(output).collect(),
@@ -193,6 +207,9 @@ impl Worker {
                 });
                 Some(kept.chain(sends.iter().map(|send| send.device)).map(|d| (0, d)).collect())
             }
+            Work::Snapshot(_) => {
+                return inputs.iter().map(|input| self.host_copies.of(input, |_| true)).collect();
+            }
             _ => None,
         };
         let Some(wanted) = wanted else { return inputs };
@@ -208,7 +225,7 @@ impl Worker {
         arrivals: Option<Arrivals>,
     ) -> Result<Outcome> {
         // An input's error passes on as it is: it already names where it arose.
-        for input in &context.inputs {
+        for input in context.inputs.iter().filter(|_| !matches!(work, Work::Snapshot(_))) {
             input.ready().await?;
         }
         if let Some(turn) = &mut context._turn {
@@ -231,6 +248,10 @@ impl Worker {
                 let run = self.feature(&name)?.run(context, body);
                 (name, run)
             }
+            (Work::Snapshot(work), _) => {
+                let run = snapshot::run(context, work, &self.launcher.table.budget, &self.uplink);
+                ("a snapshot".into(), run.boxed())
+            }
             (Work::Upload { .. }, None) => unreachable!("an upload has a channel"),
         };
         let checked = async {
@@ -250,6 +271,9 @@ fn span(task: &Context, work: &Work, outputs: &[Arc<Buffer>]) -> Scope {
         Work::Download { .. } => (Track::Transfer, "download"),
         Work::Transfer { .. } => (Track::Transfer, "transfer"),
         Work::Feature { name, .. } => (Track::Task, name.as_str()),
+        Work::Snapshot(SnapshotWork::Keep(_)) => (Track::Queue, "snapshot"),
+        Work::Snapshot(SnapshotWork::Mirror { .. }) => (Track::Transfer, "mirror snapshot"),
+        Work::Snapshot(SnapshotWork::Restore(_)) => (Track::Task, "restore snapshot"),
     };
     let span = byway_spans::scope(track, || name.into());
     let inputs = task.inputs.iter().flat_map(|input| input.shards());

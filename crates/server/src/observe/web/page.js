@@ -115,6 +115,18 @@ function workerRow(worker, index) {
   ];
 }
 
+function clientRow({ id, address, seconds, arrays, executables, queued, recovery }) {
+  const { protection, is_recovering, unprotected_because, snapshot_age_seconds: age } = recovery;
+  const cover = protection === "none" ? `no: ${unprotected_because}` : `from one ${protection}`;
+  return [
+    id, address, duration(seconds), arrays, executables, queued,
+    is_recovering ? element("span", "state starting", "recovering") : cover,
+    age === null ? "none" : `${size(recovery.snapshot_bytes)}, ${duration(age)} ago`,
+    recovery.recoveries,
+    percent(recovery.goodput),
+  ];
+}
+
 function showHealth(text, state) {
   const health = document.getElementById("health");
   if (health.textContent !== text) health.textContent = text;
@@ -143,7 +155,6 @@ function draw({ controller, workers, clients, failures, errors }) {
   );
 
   fill("workers", workers.map(workerRow), "No workers");
-  const clientRow = (c) => [c.id, c.address, duration(c.seconds), c.arrays, c.executables, c.queued];
   fill("clients", clients.map(clientRow), "No clients");
   const recent = [...failures, ...errors].sort((a, b) => b.time - a.time);
   const failureRow = (f) => [new Date(f.time * 1000).toLocaleString("sv"), f.count ?? 1, f.message];

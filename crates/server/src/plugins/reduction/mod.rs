@@ -11,7 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use byway_array::{ArraySpec, DeviceList};
 use byway_collectives::{FEATURE, Scheduler};
-use byway_controller::{Bodies, FeatureTask, Plan, Value, WorkerGroups};
+use byway_controller::{Bodies, FeatureTask, Plan, Rerun, Value, WorkerGroups};
 use byway_protocol::{Error, Result, WorkerId, encode};
 
 pub use self::request::Request;
@@ -84,6 +84,7 @@ impl Planner for Reduction {
                 inputs,
                 outputs: pack.outputs.clone(),
                 lane: None,
+                rerun: Rerun::Always,
             });
             plan.results.extend(outputs);
         }

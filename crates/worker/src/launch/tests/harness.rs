@@ -175,6 +175,8 @@ impl Harness {
         let (worker, ip, topology) = (WorkerId(0), Ipv4Addr::LOCALHOST.into(), Topology::new([2]));
         let welcome = Welcome { worker, topology, epoch: Epoch(0), ip, silence_timeout: TIMEOUT };
         let options = Options {
+            snapshot_memory: u64::MAX,
+            failure_domain: None,
             controller: SocketAddr::new(ip, 0).into(),
             credentials: None,
             advertise: None,

@@ -1,0 +1,233 @@
+//! Decides who holds a copy of which share, and has the missing copies made.
+//!
+//! A share belongs on each worker that it comes from, and in a second failure domain. So state that
+//! is replicated across domains never moves. Where there is only one domain, any second worker
+//! will do, and where there is only one worker, the controller.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use byway_protocol::{
+    Digest, Holder, KeptId, OpId, Result, SessionId, Share, ShareCopy, SnapshotWork, Work, WorkerId,
+};
+
+use super::keep::{Job, JobStep, Kept, Purpose, State, StoredShare};
+use crate::Controller;
+use crate::ops::{Kind, OpSpec, TaskPayload};
+use crate::waits::AfterWait;
+
+/// The workers that are up, as places for mirrors.
+struct Buddies {
+    /// For each worker that is up, the number of its domain and where its mirrors go.
+    of: Vec<Option<(usize, Holder)>>,
+    domains: usize,
+}
+
+/// A copy that is to be made.
+struct Missing {
+    share: Share,
+    bytes: u64,
+    from: Holder,
+    to: Holder,
+}
+
+impl Buddies {
+    /// Domains are paired, so that few losses of two are fatal. A domain's partner lies half way
+    /// round the cluster, which is in another slice if there is one.
+    fn new(mut domains: Vec<Vec<WorkerId>>, workers: usize) -> Self {
+        let mut of = vec![None; workers];
+        if let [only] = &domains[..] {
+            domains = only.iter().map(|&worker| vec![worker]).collect();
+        }
+        for (number, own) in domains.iter().enumerate() {
+            let partner = &domains[(number + domains.len() / 2) % domains.len()];
+            for (n, worker) in own.iter().enumerate() {
+                let buddy = partner[n % partner.len()];
+                let holder =
+                    if buddy == *worker { Holder::Controller } else { Holder::Worker(buddy) };
+                of[worker.index()] = Some((number, holder));
+            }
+        }
+        Self { of, domains: domains.len() }
+    }
+
+    fn domain(&self, holder: Holder) -> Option<usize> {
+        match holder {
+            Holder::Worker(worker) => self.of[worker.index()].map(|(domain, _)| domain),
+            Holder::Controller => Some(self.domains),
+        }
+    }
+}
+
+impl Controller {
+    /// The workers of each failure domain, in the order of their slots.
+    pub(super) fn failure_domains(&self) -> Vec<Vec<WorkerId>> {
+        let mut domains = BTreeMap::<&str, Vec<WorkerId>>::new();
+        for (slot, worker) in self.slots().iter().zip((0..).map(WorkerId)) {
+            let name = slot.registration.as_ref().map(|joined| joined.failure_domain.as_str());
+            name.into_iter().for_each(|name| domains.entry(name).or_default().push(worker));
+        }
+        let mut domains = Vec::from_iter(domains.into_values());
+        domains.sort_unstable();
+        domains
+    }
+
+    /// A worker whose share of a kept buffer nobody holds any more.
+    pub(super) fn lost_share(&self, kept: &Kept) -> Option<WorkerId> {
+        let holders = self.holders(kept);
+        kept.owners().find(|(_, digest, _)| !holders.contains_key(digest)).map(|owner| owner.0)
+    }
+
+    /// Who holds each of a kept buffer's shares.
+    fn holders(&self, kept: &Kept) -> BTreeMap<Digest, Vec<Holder>> {
+        let mut holders = BTreeMap::<_, Vec<_>>::new();
+        for copy in kept.copies.iter().filter(|c| c.generation == self.generation(c.holder)) {
+            holders.entry(copy.digest).or_default().push(copy.holder);
+        }
+        holders.values_mut().for_each(|holders| holders.sort_unstable());
+        holders
+    }
+
+    /// Starts a job that makes the copies which are missing, unless one is under way. Returns
+    /// whether the session has all the copies that it can have.
+    pub(super) fn repair(&mut self, session: SessionId) -> bool {
+        let own = &self.recoveries[&session];
+        if own.jobs.values().any(|job| job.purpose == Purpose::Repair) {
+            return false;
+        }
+        let ids = own.kept.iter().filter(|(_, kept)| kept.state != State::Keeping);
+        let ids = Vec::from_iter(ids.map(|(&id, _)| id));
+        let (own_id, is_whole) =
+            (OpId(self.next_id()), self.missing_copies(session, &ids).is_empty());
+        let own = self.own(session);
+        ids.iter().for_each(|id| own.kept.get_mut(id).expect("it was listed").jobs += 1);
+        let (purpose, cost) = (Purpose::Repair, Duration::ZERO);
+        let job = Job { purpose, ids, op: own_id, mirroring: None, cost };
+        self.mirror(JobStep { session, job: own_id, delays: None }, job);
+        is_whole
+    }
+
+    /// Takes a job to its second step, or ends it if nothing must move.
+    pub(super) fn mirror(&mut self, step: JobStep, mut job: Job) {
+        let session = step.session;
+        let missing = self.missing_copies(session, &job.ids);
+        if missing.is_empty() {
+            return self.end_job(step, job, true);
+        }
+        if !self.reserve(session, &missing) {
+            self.end_job(step, job, false);
+            let reason = "it has only one worker, and its snapshot does not fit --recovery-memory";
+            return self.unprotect(session, reason.into());
+        }
+        let (mut work, mut made) = (BTreeMap::<WorkerId, (Vec<_>, Vec<_>)>::new(), Vec::new());
+        for (Missing { share, bytes, from, to }, tag) in missing.into_iter().zip(0..) {
+            if let Holder::Worker(sender) = from {
+                work.entry(sender).or_default().0.push(ShareCopy { share, bytes, peer: to, tag });
+            }
+            if let Holder::Worker(receiver) = to {
+                work.entry(receiver).or_default().1.push(ShareCopy {
+                    share,
+                    bytes,
+                    peer: from,
+                    tag,
+                });
+            }
+            let generation = self.generation(to);
+            made.push((share.id, StoredShare { digest: share.digest, holder: to, generation }));
+        }
+        let task = |(sends, fetches)| Work::Snapshot(SnapshotWork::Mirror { sends, fetches });
+        let op_spec = OpSpec {
+            label: "mirror".into(),
+            kind: Kind::Mirror,
+            workers: work.keys().copied().collect(),
+            inputs: Vec::new(),
+            outputs: Arc::default(),
+            payload: TaskPayload::Each(work.into_values().map(task).collect()),
+        };
+        (job.op, job.mirroring) = (self.enqueue(session, op_spec), Some((self.now, made)));
+        self.wait(session, vec![job.op], &[], AfterWait::Job(step));
+        self.own(session).jobs.insert(step.job, job);
+    }
+
+    pub(super) fn mirroring_ended(&mut self, step: JobStep, mut job: Job, outcome: Result<()>) {
+        let own = self.recoveries.get_mut(&step.session).expect("it had the job");
+        let (_, made) = job.mirroring.as_mut().expect("it was mirroring");
+        if outcome.is_err() {
+            own.snapshots.needs_repair = true;
+            if let (Some(pause), Purpose::Repair) = (&mut own.pause, job.purpose) {
+                pause.attempts += 1;
+            }
+            made.clear();
+        }
+        for (id, copy) in made.drain(..) {
+            let copies = &mut own.kept.get_mut(&id).expect("a job's buffers stay").copies;
+            copies.retain(|old| (old.holder, old.digest) != (copy.holder, copy.digest));
+            copies.push(copy);
+        }
+        self.end_job(step, job, outcome.is_ok());
+    }
+
+    fn generation(&self, holder: Holder) -> u64 {
+        match holder {
+            Holder::Worker(worker) => self.recovery.slots[worker.index()].generation,
+            Holder::Controller => 0,
+        }
+    }
+
+    /// Nothing can be done for a share that nobody holds, or for a worker that is down.
+    fn missing_copies(&self, session: SessionId, ids: &[KeptId]) -> Vec<Missing> {
+        let mut domains = self.failure_domains();
+        domains.iter_mut().for_each(|own| own.retain(|&worker| self.membership.is_up(worker)));
+        domains.retain(|own| !own.is_empty());
+        let (buddies, mut missing) = (Buddies::new(domains, self.workers.len()), Vec::new());
+        for &id in ids {
+            let kept = &self.recoveries[&session].kept[&id];
+            let mut owners = BTreeMap::<_, Vec<_>>::new();
+            for (worker, digest, bytes) in kept.owners() {
+                owners.entry((digest, bytes)).or_default().push(Holder::Worker(worker));
+            }
+            let holders = self.holders(kept);
+            for ((digest, bytes), mut wanted) in owners {
+                let Some(holders) = holders.get(&digest) else { continue };
+                wanted.retain(|&to| {
+                    buddies.domain(to).is_some() && holders.binary_search(&to).is_err()
+                });
+                let all = || holders.iter().chain(&wanted);
+                let first = *all().next().expect("it has a holder");
+                if let Holder::Worker(worker) = first
+                    && all().all(|&holder| buddies.domain(holder) == buddies.domain(first))
+                {
+                    wanted.extend(buddies.of[worker.index()].map(|(_, buddy)| buddy));
+                }
+                let share = Share { id, digest };
+                let sources = holders.iter().copied().cycle().skip(id.0 as usize % holders.len());
+                missing.extend(wanted.into_iter().zip(sources).map(|(to, from)| Missing {
+                    share,
+                    bytes,
+                    from,
+                    to,
+                }));
+            }
+        }
+        missing
+    }
+
+    /// Makes room for the copies that go to the controller. Returns false if it has none.
+    fn reserve(&mut self, session: SessionId, missing: &[Missing]) -> bool {
+        let own = self.recoveries.get_mut(&session).expect("the session recovers");
+        for Missing { share, bytes, .. } in
+            missing.iter().filter(|copy| copy.to == Holder::Controller)
+        {
+            let deposits = &mut own.kept.get_mut(&share.id).expect("it is kept").deposits;
+            if !deposits.contains(&(share.digest, *bytes)) {
+                if self.recovery.held_bytes + bytes > self.config.recovery.memory {
+                    return false;
+                }
+                deposits.push((share.digest, *bytes));
+                self.recovery.held_bytes += bytes;
+            }
+        }
+        true
+    }
+}

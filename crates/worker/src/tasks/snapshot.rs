@@ -1,0 +1,236 @@
+//! This worker's part in keeping, mirroring and restoring buffers.
+//!
+//! Where a device's memory is the host's, keeping a buffer copies nothing. It pins the memory, so
+//! the next launch that is donated the buffer gets a copy.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use byway_protocol::{
+    CHUNK_BYTES, Code, ControllerRequest, Digest, Error, Holder, KeepReply, KeptId, Result,
+    SessionId, Share, ShareChunk, ShareCopy, SnapshotWork, decode, digest, encode,
+};
+use byway_transport::AlignedBuf;
+use futures_util::future::{try_join, try_join_all};
+use tokio::sync::Semaphore;
+
+use crate::buffers::budget::MemoryBudget;
+use crate::buffers::buffer::Buffer;
+use crate::buffers::shares::{Contents, Shares};
+use crate::{Context, Input, Outcome, Uplink, blocking};
+
+/// How fast a launch is taken to copy a pinned argument, and a device to copy a shard to the host,
+/// in bytes a second.
+const COPY_RATES: (f64, f64) = (2e9, 10e9);
+
+/// How many chunks travel to or from the controller at a time.
+const DEPOSITS_AT_ONCE: usize = 4;
+
+/// The first piece of a share that is sent: the hash and size of each other piece, and their order.
+type Header = (Vec<(Digest, usize)>, Vec<usize>);
+
+/// One end of a share's way.
+struct Channel<'a> {
+    task: &'a Context,
+    uplink: &'a Uplink,
+    turns: &'a Semaphore,
+    copy: ShareCopy,
+}
+
+/// What must be done when the command arrives, before any later one.
+pub fn open(
+    budget: &MemoryBudget,
+    session: SessionId,
+    work: &SnapshotWork,
+    inputs: &[Input],
+    outputs: &[Arc<Buffer>],
+) -> Result<()> {
+    match work {
+        SnapshotWork::Keep(first) => {
+            let shards = || inputs.iter().flat_map(Input::shards).map(|(buffer, _)| buffer);
+            let copied =
+                shards().filter(|_| budget.has_own_memory).map(|b| b.port.spec.bytes() as u64);
+            budget.admit_shares(copied.sum())?;
+            shards().for_each(|buffer| buffer.mark_kept());
+            (0..inputs.len()).for_each(|n| budget.shares.open(session, first.nth(n)));
+        }
+        SnapshotWork::Mirror { fetches, .. } => {
+            budget.admit_shares(fetches.iter().map(|copy| copy.bytes).sum())?;
+            fetches.iter().for_each(|copy| budget.shares.open(session, copy.share.id));
+        }
+        SnapshotWork::Restore(shares) => {
+            for (share, output) in shares.iter().zip(outputs) {
+                output.mark_kept();
+                let pair = |contents: &mut Contents| contents.twin = twin(budget, output);
+                share.iter().try_for_each(|&share| budget.shares.find(share, pair).map(drop))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+pub async fn run(
+    task: Context,
+    work: SnapshotWork,
+    budget: &Arc<MemoryBudget>,
+    uplink: &Uplink,
+) -> Result<Outcome> {
+    match work {
+        SnapshotWork::Keep(first) => keep(task, first, budget).await,
+        SnapshotWork::Mirror { sends, fetches } => {
+            let (shares, turns) = (&budget.shares, &Semaphore::new(DEPOSITS_AT_ONCE));
+            let channel = |copy| Channel { task: &task, uplink, turns, copy };
+            let sends = Vec::from_iter(sends.into_iter().map(|copy| channel(copy).send(shares)));
+            let fetches =
+                Vec::from_iter(fetches.into_iter().map(|copy| channel(copy).receive(shares)));
+            try_join(try_join_all(sends), try_join_all(fetches)).await.map(|_| Outcome::default())
+        }
+        SnapshotWork::Restore(shares) => {
+            let shards = |share: Option<Share>| match share {
+                Some(share) => Ok(budget.shares.find(share, |_| {})?.shards()),
+                None => Ok(Vec::new()),
+            };
+            Ok(Outcome {
+                outputs: shares.into_iter().map(shards).collect::<Result<_>>()?,
+                ..Outcome::default()
+            })
+        }
+    }
+}
+
+/// An input that has failed is passed over, since its error is all that is left of it.
+async fn keep(task: Context, first: KeptId, budget: &Arc<MemoryBudget>) -> Result<Outcome> {
+    let mut inputs = Vec::with_capacity(task.inputs.len());
+    for input in task.inputs {
+        let is_sound = input.ready().await.is_ok();
+        inputs.push(Some(input).filter(|input| is_sound && input.shards().next().is_some()));
+    }
+    let budget = budget.clone();
+    blocking(move || {
+        let _span = byway_spans::scope(byway_spans::Track::Task, || "snapshot".into());
+        let (began, mut reply, mut copied) = (Instant::now(), KeepReply::default(), 0);
+        for (n, input) in inputs.into_iter().enumerate() {
+            let Some(input) = input else {
+                reply.shares.push(None);
+                continue;
+            };
+            let contents = read(&input, &budget)?;
+            let digest =
+                share_digest(contents.pieces.iter().map(|piece| piece.0), &contents.order)?;
+            copied += contents.shards().iter().map(Bytes::len).sum::<usize>();
+            reply.shares.push(Some((digest, contents.bytes())));
+            budget.shares.put(Share { id: first.nth(n), digest }, contents);
+        }
+        let rate = match budget.has_own_memory {
+            true => COPY_RATES.1 * budget.by_device().len() as f64,
+            false => COPY_RATES.0,
+        };
+        // Beside devices that compute by themselves, the hashing takes nothing from them.
+        let hashing = if budget.has_own_memory { Duration::ZERO } else { began.elapsed() };
+        reply.cost = hashing + Duration::from_secs_f64(copied as f64 / rate);
+        Ok(Outcome { reply: encode(&reply), ..Outcome::default() })
+    })
+    .await
+}
+
+/// Blocks.
+fn read(input: &Input, budget: &MemoryBudget) -> Result<Contents> {
+    let twin = input.shards().next().and_then(|(buffer, _)| twin(budget, buffer));
+    let mut contents = Contents { pieces: Vec::new(), order: Vec::new(), twin };
+    for (buffer, shard) in input.shards() {
+        let bytes = buffer.read(shard)?;
+        let digest = digest(&bytes);
+        let known = contents.pieces.iter().position(|piece| piece.0 == digest);
+        contents.order.push(known.unwrap_or(contents.pieces.len()));
+        contents.pieces.extend(known.is_none().then_some((digest, bytes)));
+    }
+    Ok(contents)
+}
+
+fn twin(
+    budget: &MemoryBudget,
+    buffer: &Arc<Buffer>,
+) -> Option<Weak<dyn std::any::Any + Send + Sync>> {
+    let twin: Weak<Buffer> = Arc::downgrade(buffer);
+    (!budget.has_own_memory).then_some(twin)
+}
+
+fn share_digest(pieces: impl Iterator<Item = Digest>, order: &[usize]) -> Result<Digest> {
+    let pieces = Vec::from_iter(pieces);
+    let shards = order.iter().map(|&piece| pieces.get(piece).copied().ok_or_else(damaged));
+    Ok(digest(&encode(&shards.collect::<Result<Vec<_>>>()?)))
+}
+
+fn damaged() -> Error {
+    Error::new(Code::Unknown, "a part of the snapshot does not match its hash")
+}
+
+impl Channel<'_> {
+    async fn send(self, shares: &Shares) -> Result<()> {
+        let contents = shares.find(self.copy.share, |_| {})?;
+        let sizes = contents.pieces.iter().map(|(digest, piece)| (*digest, piece.len())).collect();
+        let header: Header = (sizes, contents.order);
+        let mut pieces = vec![encode(&header)];
+        pieces.extend(contents.pieces.into_iter().map(|(_, piece)| piece));
+        let sent = pieces.into_iter().zip(0..).map(|(bytes, piece)| self.send_piece(piece, bytes));
+        try_join_all(sent).await.map(drop)
+    }
+
+    async fn receive(self, shares: &Shares) -> Result<()> {
+        let header = self.receive_piece(0, None).await?;
+        let (sizes, order): Header = decode(&header)?;
+        if share_digest(sizes.iter().map(|piece| piece.0), &order)? != self.copy.share.digest {
+            return Err(damaged());
+        }
+        let checked = async |((wanted, size), piece): ((Digest, usize), u32)| {
+            let bytes = self.receive_piece(piece, Some(size)).await?;
+            let check =
+                move || (digest(&bytes) == wanted).then_some((wanted, bytes)).ok_or_else(damaged);
+            if size <= CHUNK_BYTES { check() } else { blocking(check).await }
+        };
+        let pieces = try_join_all(sizes.into_iter().zip(1..).map(checked)).await?;
+        shares.put(self.copy.share, Contents { pieces, order, twin: None });
+        Ok(())
+    }
+
+    async fn send_piece(&self, piece: u32, bytes: Bytes) -> Result<()> {
+        if self.copy.peer != Holder::Controller {
+            return self.task.offer(self.tag(piece), async { Ok(bytes) }).await;
+        }
+        for (chunk, number) in bytes.chunks(CHUNK_BYTES).zip(0..) {
+            let deposit =
+                ControllerRequest::Deposit(self.chunk(piece, number), bytes.slice_ref(chunk));
+            self.ask(deposit).await?;
+        }
+        Ok(())
+    }
+
+    /// A piece of unknown size is a header, which fits one chunk.
+    async fn receive_piece(&self, piece: u32, size: Option<usize>) -> Result<Bytes> {
+        let withdraw = |number| self.ask(ControllerRequest::Withdraw(self.chunk(piece, number)));
+        let mut all = match (self.copy.peer, size) {
+            (Holder::Worker(peer), _) => return self.task.fetch(peer, self.tag(piece)).await,
+            (Holder::Controller, None) => return withdraw(0).await,
+            (Holder::Controller, Some(size)) => AlignedBuf::to_overwrite(size)?,
+        };
+        for (place, number) in all.chunks_mut(CHUNK_BYTES).zip(0..) {
+            let chunk = Some(withdraw(number).await?).filter(|chunk| chunk.len() == place.len());
+            place.copy_from_slice(&chunk.ok_or_else(damaged)?);
+        }
+        Ok(all.freeze())
+    }
+
+    async fn ask(&self, request: ControllerRequest) -> Result<Bytes> {
+        let _turn = self.turns.acquire().await;
+        self.uplink.ask(request).await
+    }
+
+    fn tag(&self, piece: u32) -> u64 {
+        u64::from(self.copy.tag) << 32 | u64::from(piece)
+    }
+
+    fn chunk(&self, piece: u32, number: u32) -> ShareChunk {
+        ShareChunk { session: self.task.session, share: self.copy.share, piece, number }
+    }
+}
