@@ -2,20 +2,29 @@
 //!
 //! A commit replaces no array unless its save asks for that, and one that fails takes back what it
 //! has put in place. A file that an index may name is never removed.
+//!
+//! A retry accepts a key that is there already if it has the very bytes that the retry would write.
 
 use std::collections::BTreeSet;
 
 use byway_protocol::{Error, Result, WorkerId};
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 
 use crate::ocdbt::{self, Index, MANIFEST, Value};
 use crate::storage::Span;
-use crate::write::{PACKED, STAGED, Written};
+use crate::write::{PACKED, STAGED, Written, attempt_tag};
 use crate::zarr::Metadata;
 use crate::{Layout, Receipt, Save, Writer, damaged};
 
 /// Each only waits for storage.
 const THREADS: usize = 16;
+
+/// How much of two files is compared at a time.
+const COMPARED_BYTES: u64 = 8 << 20;
+
+/// The first attempts of the saves that this process is committing. An attempt that has been
+/// cancelled may still be taking its keys back when the next begins.
+static COMMITTING: (Mutex<BTreeSet<u64>>, Condvar) = (Mutex::new(BTreeSet::new()), Condvar::new());
 
 /// One commit under way.
 struct Commit<'a> {
@@ -29,14 +38,22 @@ impl Writer {
     /// Returns once the save is durable. The files in the receipts must have been
     /// [adopted](Self::adopt). Two commits to one folder must not overlap.
     pub fn commit(&self, save: &Save, receipts: &[(WorkerId, Receipt)]) -> Result<()> {
+        let (first, (committing, ended)) =
+            (save.attempt.wrapping_sub(save.retries.into()), &COMMITTING);
+        ended.wait_while(&mut committing.lock(), |all| !all.insert(first));
         let commit = Commit { writer: self, save, placed: Mutex::default() };
         let outcome = commit.run(receipts);
         match outcome {
-            Ok(()) => self.keep(),
+            Ok(()) => {
+                self.keep();
+                commit.remove_earlier_attempts();
+            }
             Err(_) => {
                 commit.placed.lock().iter().rev().for_each(|key| drop(self.folder.remove(key)))
             }
         }
+        committing.lock().remove(&first);
+        ended.notify_all();
         outcome
     }
 }
@@ -92,10 +109,42 @@ impl<'a> Commit<'a> {
             self.writer.folder.rename(staged, key)?;
         } else if self.writer.folder.rename_new(staged, key)? {
             self.placed.lock().push(key);
+        } else if self.save.retries > 0 && self.are_equal(staged, key)? {
+            self.writer.folder.remove(staged)?;
         } else {
             return Err(already_there(key));
         }
         Ok(key)
+    }
+
+    fn are_equal(&self, one: &str, other: &str) -> Result<bool> {
+        let folder = &self.writer.folder;
+        let both = folder.find(one)?.zip(folder.find(other)?);
+        let Some((one, other)) = both.filter(|(one, other)| one.len == other.len) else {
+            return Ok(false);
+        };
+        for offset in (0..one.len).step_by(COMPARED_BYTES as usize) {
+            let mut bytes =
+                [(); 2].map(|()| vec![0; COMPARED_BYTES.min(one.len - offset) as usize]);
+            one.read_at(offset, &mut bytes[0])?;
+            other.read_at(offset, &mut bytes[1])?;
+            if bytes[0] != bytes[1] {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// No index names their files any more. One that cannot be removed only takes up room.
+    fn remove_earlier_attempts(&self) {
+        let (Save { attempt, retries, subfolder, .. }, folder) = (self.save, &self.writer.folder);
+        let tags = (1..=*retries).map(|back| attempt_tag(attempt.wrapping_sub(back.into())));
+        let starts =
+            tags.flat_map(|tag| [PACKED, STAGED].map(|kind| format!("{subfolder}{kind}{tag}")));
+        let starts = Vec::from_iter(starts);
+        let keys = (*retries > 0).then(|| folder.list(true)).into_iter().flatten().flatten();
+        let earlier = keys.filter(|key| starts.iter().any(|start| key.starts_with(start)));
+        earlier.for_each(|key| drop(folder.remove(&key)));
     }
 
     fn extend_index(&self, files: &[&Written]) -> Result<()> {
@@ -130,13 +179,14 @@ impl<'a> Commit<'a> {
         if root.is_empty() { Ok(()) } else { folder.sync(root) }
     }
 
-    /// What earlier saves have left in the index. A subfolder belongs to this attempt alone.
+    /// What earlier saves have left in the index. A subfolder belongs to this save alone.
     fn index_so_far(&self) -> Result<Index> {
         let (save, folder) = (self.save, &self.writer.folder);
         let index = if save.subfolder.is_empty() { ocdbt::read(folder, "")? } else { None };
         let index = index.unwrap_or_default();
         for (key, new) in &save.documents {
             match ocdbt::find(folder, &index, key)? {
+                Some(old) if save.retries > 0 && old.read_all()? == *new => {}
                 Some(_) if !save.replaces => return Err(already_there(key)),
                 old => check_replacement(key, old, new)?,
             }

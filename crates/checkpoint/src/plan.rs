@@ -121,6 +121,7 @@ pub fn plan_save(
     let holders = arrays.iter().flat_map(|array| array.shards.iter().map(|shard| shard.2));
     let idle = || Save {
         attempt,
+        retries: 0,
         committer,
         workers: Vec::new(),
         layout,

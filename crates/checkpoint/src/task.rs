@@ -82,6 +82,8 @@ pub struct Wanted {
 pub struct Save {
     /// Keeps its files apart from those of any other save to the same place.
     pub attempt: u64,
+    /// How many attempts a lost worker has interrupted. They had the numbers just before this one's.
+    pub retries: u32,
     /// The worker that makes the save visible.
     pub committer: WorkerId,
     /// All workers of the save. Only the committer is told.
@@ -100,6 +102,14 @@ pub struct Save {
     pub placeholders: Vec<String>,
     /// Keys that must not exist yet.
     pub absent: Vec<String>,
+}
+
+impl Save {
+    /// The same save as it is run after so many interrupted attempts. Any of those may have put some
+    /// of its keys in place, or all.
+    pub fn retried(self, retries: u32) -> Self {
+        Self { attempt: self.attempt.wrapping_add(retries.into()), retries, ..self }
+    }
 }
 
 /// How the keys of a checkpoint are stored.

@@ -69,13 +69,20 @@ impl Writer {
     pub fn open(location: &str, save: &Save, worker: WorkerId, io: Arc<Io>) -> Result<Arc<Self>> {
         // The client makes the folder of zarr arrays, so a worker that lacks it does not share it.
         let folder = Arc::new(Folder::open(location, matches!(save.share, Share::Tensors(_)), io)?);
-        for key in &save.absent {
+        // A retry may find its own keys, which its commit tells from those of another save.
+        let is_own = |key: &String| {
+            let files = if let Share::Tensors(files) = &save.share { &files[..] } else { &[] };
+            let mut own =
+                files.iter().map(|file| &file.key).chain(save.documents.iter().map(|d| &d.0));
+            save.retries > 0 && own.any(|own| own == key)
+        };
+        for key in save.absent.iter().filter(|key| !is_own(key)) {
             if folder.find(key)?.is_some() {
                 return Err(already_there(key));
             }
         }
         let (layout, subfolder) = (save.layout, save.subfolder.clone());
-        let tag = format!("{:016x}-{worker}", save.attempt);
+        let tag = format!("{}{worker}", attempt_tag(save.attempt));
         let (count, created, receipt) = Default::default();
         Ok(Arc::new(Self { folder, layout, subfolder, tag, count, created, receipt }))
     }
@@ -164,6 +171,11 @@ impl Writer {
         self.created.lock().push(key.clone());
         self.folder.create(key)
     }
+}
+
+/// What the files of one attempt have in their names, after [`PACKED`] or [`STAGED`].
+pub fn attempt_tag(attempt: u64) -> String {
+    format!("{attempt:016x}-")
 }
 
 impl Drop for Writer {

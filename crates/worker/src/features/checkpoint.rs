@@ -58,6 +58,7 @@ impl Feature for Checkpoints {
             let work = async {
                 match work {
                     Work::Save(task) => {
+                        let task = task.retried(context.attempt);
                         Ok((Vec::new(), save(&context, location, task, io, &awaited).await?))
                     }
                     Work::Load(task) => {
