@@ -21,6 +21,9 @@ from byway._worker.loader import Layout, Reader, Report, reports_spec
 
 __all__ = ["LoaderError", "WorkerIterator"]
 
+# How often one batch starts the loaders again after a loss. It may be they that end the workers.
+_MOST_RESTARTS = 5
+
 _iterators: "weakref.WeakSet[WorkerIterator]" = weakref.WeakSet()
 _streams = itertools.count(_native.FIRST_PREFETCH_STREAM)
 
@@ -79,21 +82,20 @@ class WorkerIterator:
         """The next batch. After an error the position is unchanged, and a new call tries again.
 
         Raises:
-            jax.errors.JaxRuntimeError: A loader raised, or a worker is lost and not yet replaced.
+            jax.errors.JaxRuntimeError: A loader raised, or a lost worker was not replaced.
             LoaderError: The loaders' batches do not fit together, or only some have ended.
         """
         if self._has_ended:
             raise StopIteration
-        was_running = self._run is not None
-        try:
-            return self._next()
-        # JAX forgets its colocated objects, with a `KeyError`, when its caches are cleared.
-        except (jax.errors.JaxRuntimeError, KeyError) as error:
-            is_lost = isinstance(error, KeyError) or str(error).startswith(
-                ("DATA_LOSS", "CANCELLED")
-            )
-            if not (was_running and is_lost):
-                raise
+        for _ in range(_MOST_RESTARTS):
+            was_running = self._run is not None
+            try:
+                return self._next()
+            # JAX forgets its colocated objects, with a `KeyError`, when its caches are cleared.
+            except (jax.errors.JaxRuntimeError, KeyError) as error:
+                is_dropped = isinstance(error, KeyError) or str(error).startswith("CANCELLED")
+                if not (str(error).startswith("DATA_LOSS") or (was_running and is_dropped)):
+                    raise
         return self._next()
 
     def get_state(self) -> dict[str, Any]:
@@ -194,8 +196,10 @@ class _Run:
                 for shape, dtype in report.leaves
             ]
             self._takes[report.leaves] = self._reader.take.specialize(out_specs_fn=lambda _: specs)
-        leaves = self._takes[report.leaves](self._reports)
-        # A batch of a worker that has been lost must not count as yielded.
+        # By its stream the controller knows that this class, and not the script, sees to a loss.
+        with xla_client.execution_stream_id(self._stream):
+            leaves = self._takes[report.leaves](self._reports)
+        # A batch counts as yielded only once it is mirrored, and so would survive a loss.
         leaves[0].block_until_ready()
         self._request()
         return leaves

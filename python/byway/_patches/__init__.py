@@ -41,6 +41,7 @@ _ATOMICITY = "orbax.checkpoint._src.path.atomicity_defaults:"
 _SPECS = _SERIALIZATION + "tensorstore_utils:"
 _FSSPEC = "etils.epath.backend:_FileSystemSpecBackend."
 _SAFETENSORS = "orbax.checkpoint.experimental.v1._src.layout.safetensors_layout"
+_ELASTIC = "pathwaysutils.elastic.elastic"
 
 PATCHES = (
     Patch(
@@ -235,5 +236,10 @@ PATCHES = (
         "pathwaysutils",
         {"pathwaysutils.profiling:monkey_patch_jax": "pathwaysutils._initialize:initialize"},
         after="pathwaysutils",
+    ),
+    Patch(
+        "elastic",
+        {_ELASTIC + ":get_active_slice_indices": _ELASTIC + ":wait_for_slices"},
+        after=_ELASTIC,
     ),
 )
