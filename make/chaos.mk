@@ -1,4 +1,5 @@
 .PHONY: chaos
 
+# With ARGS=--recovery=off, the script gets exceptions and recovers by itself.
 chaos: build
-	$(BIN)/python scripts/chaos.py $(ARGS)
+	$(BIN)/python -m scripts.chaos $(ARGS)

@@ -1,17 +1,15 @@
-"""Kills and freezes real workers at random moments of a real training run.
+"""Faults under `--recovery off`, where the script gets an exception and recovers by itself.
 
-The run goes back to its last snapshot after each fault. It must end with the weights of an
+It goes back to its last copy of the weights after each fault. It must end with the weights of an
 undisturbed run, bit for bit, and the worker that is never hit must not have grown.
 """
 
-import argparse
 import dataclasses
 import faulthandler
 import os
 import random
 import signal
 import statistics
-import sys
 import threading
 import time
 from typing import Any
@@ -20,17 +18,14 @@ import byway
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+
+from . import leaks
 
 WORKERS, WIDTH, BATCH, STEPS_PER_ROUND = 3, 192, 96, 10
 LIMITS = {signal.SIGKILL: 1.0, signal.SIGSTOP: 15.0}
 HANG_SECONDS = 180
-
-# What one collective that XLA never lets go of may hold, and how much the figures wander.
-PER_ABANDONED = {"threads": 16, "descriptors": 16, "MiB": 16}
-NOISE = {"threads": 12, "descriptors": 12, "MiB": 40}
 
 type Weights = list[np.ndarray]
 
@@ -69,14 +64,11 @@ def train_round(weights: Weights, number: int) -> Weights:
 class Saboteur(threading.Thread):
     """Hits any worker but the first, and some of them again while the cluster recovers."""
 
-    def __init__(self, count: int, freezes: float, seed: int) -> None:
+    def __init__(self, kinds: list[signal.Signals], chance: random.Random) -> None:
         super().__init__(daemon=True)
         self.faults: list[Fault] = []
         self.is_healthy = threading.Event()
-        self._random = random.Random(seed)
-        frozen = round(count * freezes)
-        self._kinds = [signal.SIGSTOP] * frozen + [signal.SIGKILL] * (count - frozen)
-        self._random.shuffle(self._kinds)
+        self._kinds, self._random = list(kinds), chance
 
     def run(self) -> None:
         while self._kinds:
@@ -96,23 +88,14 @@ class Saboteur(threading.Thread):
         os.kill(worker["pid"], kind)
 
 
-def footprint() -> dict[str, float]:
-    """What the first worker holds, once it has dropped its old engines."""
-    time.sleep(2)
-    worker = byway.status()["workers"][0]
-    process = psutil.Process(worker["pid"])
-    return {
-        "threads": process.num_threads(),
-        "descriptors": process.num_fds(),
-        "MiB": process.memory_info().rss >> 20,
-        "abandoned": worker["abandoned_collectives"],
-    }
+def footprint() -> leaks.Footprint:
+    return leaks.footprints({"worker 0": byway.status()["workers"][0]["pid"]})["worker 0"]
 
 
-def survive(start: Weights, saboteur: Saboteur) -> tuple[Weights, int, dict[str, float]]:
+def survive(start: Weights, saboteur: Saboteur) -> tuple[Weights, int, leaks.Footprint]:
     """The final weights, the number of rounds, and the first worker's early footprint."""
     weights, rounds = start, 0
-    early: dict[str, float] = {}
+    early: leaks.Footprint = {}
     saboteur.start()
     while True:
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
@@ -155,19 +138,14 @@ def report_times(faults: list[Fault]) -> list[str]:
     return problems
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--faults", type=int, default=100)
-    parser.add_argument("--freezes", type=float, default=0.1, help="the share that are freezes")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--team-size", type=int, help="3 has worker 0 lead the others")
-    args = parser.parse_args()
+def run(kinds: list[signal.Signals], chance: random.Random, team_size: int | None) -> list[str]:
+    """Prints what the faults cost, and returns the problems."""
     normal = np.random.default_rng(0).normal(size=(2, WIDTH, WIDTH))
     start = list((normal / WIDTH**0.5).astype(np.float32))
-    with byway.start(workers=WORKERS, team_size=args.team_size):
-        saboteur = Saboteur(args.faults, args.freezes, args.seed)
+    with byway.start(workers=WORKERS, team_size=team_size, recovery="off"):
+        saboteur = Saboteur(kinds, chance)
         weights, rounds, early = survive(start, saboteur)
-        late = footprint()
+        late, abandoned = footprint(), byway.status()["workers"][0]["abandoned_collectives"]
         for number in range(rounds):
             start = train_round(start, number)
     problems = report_times(saboteur.faults)
@@ -175,13 +153,4 @@ def main() -> int:
     steps = rounds * STEPS_PER_ROUND
     print(f"after {steps} steps the weights equal an undisturbed run's: {is_equal}")
     problems += ["the weights differ"] * (not is_equal)
-    print(f"worker 0 after the first fault: {early}\nworker 0 after the last fault:  {late}")
-    for name, noise in NOISE.items():
-        if late[name] > early[name] + noise + late["abandoned"] * PER_ABANDONED[name]:
-            problems.append(f"worker 0 has grown in {name}")
-    print(f"{len(saboteur.faults)} faults: {'; '.join(problems) or 'passed'}")
-    return len(problems)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return problems + leaks.report("worker 0", early, late, abandoned)

@@ -1,0 +1,1 @@
+"""Kills and freezes real workers at random moments of a real training run. `make chaos`."""
