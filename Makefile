@@ -29,7 +29,8 @@ $(BIN)/python:
 	touch $@
 
 demo: .venv/.built
-	$(BIN)/byway run --workers 2 --devices-per-worker 2 -- $(BIN)/python examples/train_lm.py $(ARGS)
+	$(BIN)/byway run --workers 2 --devices-per-worker 2 -- \
+		$(BIN)/python examples/train_lm.py --kill-worker $(ARGS)
 
 test: build
 	cargo test --locked --workspace --exclude byway-python

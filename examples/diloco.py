@@ -1,7 +1,9 @@
 """Train the demo's transformer DiLoCo-style: slices train apart, and now and then average.
 
 In each round every slice takes some steps on its own batches. The slices then average how far they
-have moved, and an outer optimizer applies that to the shared model. A lost slice is left behind.
+have moved, and an outer optimizer applies that to the shared model.
+
+If a slice loses a worker, byway makes its arrays again, so the script has no code for that.
 
     byway run --workers 3 --slices 3 -- python examples/diloco.py --lose-slice-in 4
     XLA_FLAGS=--xla_force_host_platform_device_count=3 python examples/diloco.py
@@ -10,17 +12,25 @@ have moved, and an outer optimizer applies that to the shared model. A lost slic
 import argparse
 import os
 import signal
-import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import byway
 import jax
 import jax.numpy as jnp
 import optax
 from byway import collectives
-from train_lm import Corpus, InputError, State, Tokens, Trainer, make_mesh, read_text, run_script
+from train_lm import (
+    Corpus,
+    InputError,
+    State,
+    Tokens,
+    Trainer,
+    local_worker,
+    make_mesh,
+    read_text,
+    run_script,
+)
 
 HINTS = collectives.Hints(bytes_per_pack=256 << 10)
 OUTER = optax.sgd(learning_rate=0.7, momentum=0.6, nesterov=True)
@@ -66,30 +76,12 @@ def outer_step(shared: State, gradient: Any) -> tuple[State, Any]:
     return State(params, momentum), params
 
 
-def synchronize(slices: list[Slice]) -> tuple[list[Slice], float]:
-    """End a round on the slices that are left. Returns those, and their mean loss."""
-    while True:
-        try:
-            means = collectives.all_reduce([one.progress() for one in slices], "mean", HINTS)
-            loss = float(jax.block_until_ready(means)[0][1])
-        except jax.errors.JaxRuntimeError as error:
-            survivors = [one for one in slices if is_alive(one)]
-            if len(survivors) in (0, len(slices)):
-                raise
-            print(error)
-            slices = survivors
-        else:
-            for one, (gradient, _) in zip(slices, means, strict=True):
-                one.start_round(gradient)
-            return slices, loss
-
-
-def is_alive(one: Slice) -> bool:
-    try:
-        jax.block_until_ready(one.progress())
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
+def synchronize(slices: list[Slice]) -> float:
+    """End a round, and return its mean loss."""
+    means = collectives.all_reduce([one.progress() for one in slices], "mean", HINTS)
+    for one, (gradient, _) in zip(slices, means, strict=True):
+        one.start_round(gradient)
+    return float(means[0][1])
 
 
 def device_groups() -> list[list[Any]]:
@@ -102,15 +94,6 @@ def device_groups() -> list[list[Any]]:
     if not (size := jax.device_count() // 3):
         raise InputError("this needs several slices, or three devices: see --help")
     return [jax.devices()[start : start + size] for start in range(0, 3 * size, size)]
-
-
-def local_worker(device: Any) -> int:
-    """The process id of a device's worker, which must be on this machine."""
-    if hasattr(device, "byway_worker"):
-        worker = byway.status()["workers"][device.byway_worker]
-        if worker["host"] == socket.gethostname():
-            return int(worker["pid"])
-    raise InputError("--lose-slice-in needs a byway cluster on this machine")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -134,7 +117,7 @@ def main() -> None:
     args = parse_arguments()
     corpus, groups = Corpus.from_text(read_text(args.text)), device_groups()
     if args.lose_slice_in:
-        local_worker(groups[-1][-1])
+        local_worker(groups[-1][-1], "--lose-slice-in")
     steps = args.rounds * args.inner_steps
     trainers = [Trainer(len(corpus.alphabet), make_mesh(devices), steps) for devices in groups]
     initial = trainers[0].init(0)
@@ -144,8 +127,9 @@ def main() -> None:
         for one in slices * args.inner_steps:
             one.step()
         if number == args.lose_slice_in:
-            os.kill(local_worker(groups[-1][-1]), signal.SIGKILL)
-        slices, loss = synchronize(slices)
+            print(f"killing a worker of slice {len(slices) - 1}", flush=True)
+            os.kill(local_worker(groups[-1][-1], "--lose-slice-in"), signal.SIGKILL)
+        loss = synchronize(slices)
         print(f"round {number}: loss {loss:.3f} on {len(slices)} slices", flush=True)
 
 

@@ -7,7 +7,8 @@ This is ordinary single-process JAX. It runs on whatever `jax.devices()` returns
 
 With `--checkpoint DIR` it saves as it goes, and a later run resumes there, on any devices. Under
 byway it also saves when a scheduler preempts it.
-When a worker is lost, it goes back to the last save by itself.
+
+It has no code to recover from a lost worker, since byway does that. `--kill-worker` shows it.
 """
 
 # Parts of JAX's interface have no annotations.
@@ -16,9 +17,10 @@ import argparse
 import codecs
 import json
 import math
+import os
 import signal
+import socket
 import sys
-import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -48,10 +50,6 @@ STEPS = 800
 LEARNING_RATE = 3e-3
 SAMPLE_LENGTH = 400
 MIN_CHARACTERS = 200
-
-# How often a run starts from its last save, and how long lost devices may take to be replaced.
-ATTEMPTS = 10
-PATIENCE_SECONDS = 300
 
 # A loss is read this many steps after its launch, so the devices never wait for the host.
 LOSS_LAG = 4
@@ -319,6 +317,25 @@ def write_json(path: Path | None, value: object) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
+def local_worker(device: Any, flag: str) -> int:
+    """The process id of a device's worker, which `flag` needs to be on this machine."""
+    if hasattr(device, "byway_worker"):
+        import byway
+
+        worker = byway.status()["workers"][device.byway_worker]
+        if worker["host"] == socket.gethostname():
+            return int(worker["pid"])
+    raise InputError(f"{flag} needs a byway cluster on this machine")
+
+
+def kill_last_worker(step: int) -> None:
+    device = jax.devices()[-1]
+    pid = local_worker(device, "--kill-worker")
+    tqdm.write(f"killing worker {device.byway_worker} (process {pid}) after step {step}")
+    sys.stdout.flush()
+    os.kill(pid, signal.SIGKILL)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -330,6 +347,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--losses", type=Path, metavar="FILE", help="write each step's loss as a JSON list")
     add("--checkpoint", type=Path, metavar="DIR", help="save to this folder, and resume from it")
     add("--save-every", type=int, default=200, metavar="N", help="steps between saves (200)")
+    add("--kill-worker", action="store_true", help="kill one of byway's workers half way through")
     args = parser.parse_args()
     if args.save_every < 1:
         parser.error("--save-every must be 1 or more")
@@ -343,13 +361,10 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def fit(
-    args: argparse.Namespace,
-    corpus: Corpus,
-    trainer: Trainer,
-    state: State,
-    losses: dict[int, float],
-) -> State:
-    """Train from the latest checkpoint, or else from `state`, and enter each step's loss."""
+    args: argparse.Namespace, corpus: Corpus, trainer: Trainer, state: State
+) -> tuple[State, list[float]]:
+    """Train from the latest checkpoint, or else from `state`. Also returns each step's loss."""
+    losses: list[float] = []
     with ExitStack() as stack:
         done, checkpoints = 0, None
         if args.checkpoint:
@@ -365,12 +380,16 @@ def fit(
         total = max(args.steps, done)
         bar = tqdm(total=total, initial=done, desc="training", unit="step", mininterval=interval)
         stack.enter_context(bar)
+        half_way = (done + args.steps + 1) // 2
 
         def log(loss: float) -> None:
             nonlocal done
-            losses[done], done = loss, done + 1
+            losses.append(loss)
+            done += 1
             bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
             bar.update()
+            if args.kill_worker and done == half_way:
+                kill_last_worker(done)
 
         while done < args.steps:
             some: Iterator[Tokens] = islice(batches, min(args.save_every, args.steps - done))
@@ -380,30 +399,15 @@ def fit(
             if checkpoints:
                 checkpoints.save(done, state)
                 checkpoints.exit_if_preempted(done)
-    return state
-
-
-def is_loss(error: Exception) -> bool:
-    """Whether devices have gone, with the arrays that they held."""
-    return "DATA_LOSS" in str(error)
-
-
-def when_devices_are_back(make: Callable[[], State]) -> State:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while True:
-        try:
-            state: State = jax.block_until_ready(make())
-            return state
-        except jax.errors.JaxRuntimeError as error:
-            if not is_loss(error) or time.monotonic() > deadline:
-                raise
-        time.sleep(0.5)
+    return state, losses
 
 
 def main() -> None:
     args = parse_arguments()
     corpus = Corpus.from_text(read_text(args.text))
     mesh = make_mesh(jax.devices())
+    if args.kill_worker:
+        local_worker(jax.devices()[-1], "--kill-worker")
     trainer = Trainer(len(corpus.alphabet), mesh, args.steps)
     state = trainer.init(args.seed)
     size = sum(leaf.size for leaf in jax.tree.leaves(state.params))
@@ -411,17 +415,7 @@ def main() -> None:
     print(f"model: {size:,} parameters")
     print(f"mesh:  {mesh.shape['data']} (data) x {mesh.shape['tensor']} (tensor)", flush=True)
 
-    by_step: dict[int, float] = {}
-    for attempts_left in reversed(range(ATTEMPTS)):
-        try:
-            state = fit(args, corpus, trainer, state, by_step)
-            break
-        except Exception as error:
-            if not (attempts_left and args.checkpoint and is_loss(error)):
-                raise
-            print(f"devices were lost, so going back to the last save: {error}", flush=True)
-            state = when_devices_are_back(lambda: trainer.init(args.seed))
-    losses = list(by_step.values())
+    state, losses = fit(args, corpus, trainer, state)
     write_json(args.losses, losses)
     if losses:
         print(f"loss:  {losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last")

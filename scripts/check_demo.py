@@ -1,6 +1,7 @@
 """Run the demo under byway, then on four native CPU devices, and compare every step's loss.
 
-Arguments are passed on to examples/train_lm.py.
+Under byway a worker is killed half way through, as in `make demo`. Arguments are passed on to
+examples/train_lm.py.
 """
 
 import json
@@ -27,7 +28,7 @@ def main() -> None:
 
         print("Training under byway, on two workers of two devices each\n", flush=True)
         cluster = [str(BYWAY), "run", "--workers", "2", "--devices-per-worker", "2", "--"]
-        if code := subprocess.call([*cluster, *demo, str(ours)]):
+        if code := subprocess.call([*cluster, *demo, str(ours), "--kill-worker"]):
             sys.exit(f"error: the demo ended with status {code} under byway")
         if not ours.exists():
             sys.exit("error: the demo wrote no losses to compare")

@@ -3,6 +3,7 @@
 import codecs
 import importlib.util
 import json
+import re
 
 import numpy as np
 import pytest
@@ -35,6 +36,52 @@ def test_demo_learns_a_file_with_the_losses_of_native_jax(tmp_path):
     assert losses[-1] < losses[0] / 2
     assert "2 (data) x 2 (tensor)" in output
     assert "s'il vous plaît" in output.split(":\n\n")[1]
+
+
+def test_demo_kills_a_worker_half_way_and_ends_as_if_it_had_not(tmp_path):
+    text, killed, calm = (tmp_path / name for name in ("text.txt", "killed.json", "calm.json"))
+    text.write_text(TEXT)
+    demo = [TRAIN_LM, "--text", text, "--steps=40", "--losses"]
+    done = byway_run([*demo, killed, "--kill-worker"])
+    undisturbed = byway_run([*demo, calm], flags=["--recovery=off"])
+
+    announcement = r"killing worker 1 \(process \d+\) after step 20\n"
+    assert re.subn(announcement, "", done.stdout) == (undisturbed.stdout, 1)
+    assert "has recovered from the loss of worker 1" in done.stderr
+    assert len(json.loads(killed.read_text())) == 40
+    assert killed.read_text() == calm.read_text()
+
+
+def test_demo_kills_nothing_without_a_cluster():
+    result = native_run([TRAIN_LM, "--kill-worker"], check=False)
+    assert result.returncode == 1
+    assert result.stderr.endswith("error: --kill-worker needs a byway cluster on this machine\n")
+
+
+def test_diloco_learns_on_all_slices_though_one_loses_its_worker(tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("The quick brown fox jumps over the lazy dog.\n" * 20)
+    diloco = [EXAMPLES / "diloco.py", "--text", text, "--rounds=4", "--inner-steps=6"]
+    done = byway_run([*diloco, "--lose-slice-in=2"], 3, 1, flags=["--slices=3"])
+    undisturbed = byway_run(diloco, 3, 1, flags=["--slices=3", "--recovery=off"])
+
+    assert "has recovered from the loss of worker 2" in done.stderr
+    assert done.stdout.replace("killing a worker of slice 2\n", "") == undisturbed.stdout
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+) on 3 slices", done.stdout)]
+    assert len(losses) == 4 and losses == sorted(losses, reverse=True)
+    assert losses[-1] < losses[0] / 2
+
+
+def test_a_run_fed_by_grain_loses_a_worker_and_sees_each_example_once():
+    script = EXAMPLES / "grain_loading.py"
+    done, undisturbed = byway_run([script, "--kill-at=20"]), byway_run([script])
+
+    assert "has recovered from the loss of worker 1" in done.stderr
+    losses, expected = (re.findall(r"step \d+: loss .*", run.stdout) for run in (done, undisturbed))
+    assert len(losses) == 32 and losses == expected
+    assert "2048 of 2048 examples were seen exactly once" in done.stdout
+    one_batch = 64 * 1024 * 4
+    assert int(re.search(r"(\d+) bytes passed through", done.stdout)[1]) < one_batch
 
 
 def test_gpt2_gives_the_tokens_and_losses_of_native_jax(tmp_path):
