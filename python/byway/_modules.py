@@ -123,7 +123,7 @@ class Server:
                     answer = None, self._files[name] if kind == "file" else self._describe(name)
                 except Exception as error:  # noqa: BLE001
                     answer = f"{type(error).__name__}: {error}", None  # type: ignore[assignment]
-                link.answer_callback(self._queue, number, pickle.dumps(answer))
+                link.answer_callback(self._queue, number, pickle.dumps(answer), is_void=False)
 
     def _describe(self, name: str) -> Module | None:
         if self._served.get(name) is None:
