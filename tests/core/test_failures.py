@@ -1,4 +1,4 @@
-"""Lost workers, stalls and memory limits, on real processes."""
+"""Lost workers without recovery, stalls and memory limits, on real processes."""
 
 import os
 import signal
@@ -29,6 +29,7 @@ HEARTBEAT_TIMEOUT = 3
 @pytest.fixture(scope="module")
 def three():
     options = {"heartbeat_timeout": HEARTBEAT_TIMEOUT, "memory_per_worker": "256MiB"}
+    options |= {"recovery": "off"}
     with byway.start(3, slices=3, stall_warning=1, client_timeout=2, **options) as cluster:
         yield cluster
 

@@ -24,7 +24,7 @@ VALUES = np.arange(24, dtype=np.float32).reshape(4, 6)
 @pytest.fixture(scope="module")
 def rows():
     """For each of two workers, a sharding of rows over its two devices."""
-    with byway.start(workers=2, devices_per_worker=2, platform=CPU_PLUGIN):
+    with byway.start(workers=2, devices_per_worker=2, platform=CPU_PLUGIN, recovery="off"):
         groups = np.array(jax.devices()).reshape(2, 2)
         yield [NamedSharding(Mesh(group, "x"), P("x")) for group in groups]
 

@@ -32,7 +32,7 @@ def variables(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def rows(variables):
-    with byway.start(workers=2, platform="cuda", worker_env=variables):
+    with byway.start(workers=2, platform="cuda", worker_env=variables, recovery="off"):
         yield NamedSharding(Mesh(np.array(jax.devices()), "x"), P("x"))
 
 

@@ -88,13 +88,17 @@ def test_an_error_on_one_member_fails_that_launch_alone(x, rows):
 @pytest.mark.parametrize("victim", [0, 2], ids=["leader", "member"])
 def test_a_team_outlives_the_loss_of(victim, x, rows):
     pid = workers()[victim]["pid"]
-    with pytest.raises(jax.errors.JaxRuntimeError, match=f"worker {victim}"):
+    results = []
+    for is_disturbed in (False, True):
+        y = x + 0
         for step in range(200):
-            x = center(x)
-            if step == 100:
+            y = center(y)
+            if is_disturbed and step == 100:
                 os.kill(pid, signal.SIGKILL)
-        x.block_until_ready()
+        results.append(np.asarray(y))
+    np.testing.assert_array_equal(*results)
+    assert workers()[victim]["pid"] != pid
     harness.eventually(lambda: [w["leader"] for w in workers()] == [None, 0, 0])
-    assert not any(w["queued"] for w in workers())
+    harness.eventually(lambda: not any(w["queued"] for w in workers()))
     x = jax.device_put(np.tile(VALUE, (3, 1)), rows)
     np.testing.assert_array_equal(center(center(center(x))), [VALUE + 1] * 3)

@@ -69,7 +69,7 @@ def test_a_lost_worker_or_a_failed_batch_fails_the_calibration(tmp_path):
         worker = cluster.status()["workers"][1]
         return worker["pid"] != victim and worker["state"] == "up"
 
-    with byway.start(workers=2) as cluster:
+    with byway.start(workers=2, recovery="off") as cluster:
         victim, doomed = cluster.status()["workers"][1]["pid"], batch()
         with (
             pytest.raises(calibration.CalibrationError, match="worker 1 .*was lost"),

@@ -18,7 +18,7 @@ increment = jax.jit(lambda x: x + 1)
 
 @pytest.fixture(scope="module")
 def cluster():
-    with byway.start(workers=4, heartbeat_timeout=200) as started:
+    with byway.start(workers=4, heartbeat_timeout=200, recovery="off") as started:
         yield started
 
 

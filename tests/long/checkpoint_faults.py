@@ -29,7 +29,8 @@ def rows():
     return NamedSharding(Mesh(np.array(jax.devices()), ("x",)), P("x"))
 
 
-def test_the_latest_step_restores_whenever_a_worker_is_killed(tmp_path):
+@pytest.mark.parametrize("recovery", ["off", "exact"])
+def test_the_latest_step_restores_whenever_a_worker_is_killed(tmp_path, recovery):
     def is_whole():
         return all(worker["state"] == "up" for worker in cluster.status()["workers"])
 
@@ -43,7 +44,7 @@ def test_the_latest_step_restores_whenever_a_worker_is_killed(tmp_path):
         ) as manager:
             manager.save(step, args=ocp.args.StandardSave(tree))
 
-    with byway.start(workers=2) as cluster:
+    with byway.start(workers=2, recovery=recovery) as cluster:
         save(0, state(0))
         tree, start = state(1), time.monotonic()
         save(1, tree)
@@ -73,7 +74,7 @@ def test_the_latest_step_restores_whenever_a_worker_is_killed(tmp_path):
                 restored = manager.restore(latest, args=ocp.args.StandardRestore(state(-1)))
             assert all((np.asarray(array) == latest).all() for array in restored.values())
     print(f"{failures} of {MOMENTS} saves were cut short")
-    assert failures > 0
+    assert (failures > 0) == (recovery == "off")
 
 
 def test_a_full_disk_fails_the_save_and_spares_earlier_steps(tmp_path):

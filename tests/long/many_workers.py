@@ -27,8 +27,8 @@ def test_the_demo_has_the_losses_of_native_jax(up, tmp_path):
 
 def test_reshards_reductions_checkpoints_and_a_loss(up, tmp_path):
     script = """
-        import os, signal, sys, time
-        import byway, jax, numpy as np, orbax.checkpoint as ocp, pytest
+        import os, signal, sys
+        import byway, jax, numpy as np, orbax.checkpoint as ocp
         from byway import collectives
         from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
@@ -46,10 +46,7 @@ def test_reshards_reductions_checkpoints_and_a_loss(up, tmp_path):
             checkpointer.save(sys.argv[1], {"x": rows})
             checkpointer.wait_until_finished()
             os.kill(byway.status()["workers"][11]["pid"], signal.SIGKILL)
-            with pytest.raises(jax.errors.JaxRuntimeError, match="worker 11"):
-                rows.sum().block_until_ready()
-            while any(worker["state"] != "up" for worker in byway.status()["workers"]):
-                time.sleep(0.1)
+            assert rows.sum() == value.sum(dtype=np.int32)
             target = jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=grid)
             restored = checkpointer.restore(sys.argv[1], {"x": target})["x"]
         np.testing.assert_array_equal(restored.max(axis=0), value.max(axis=0))

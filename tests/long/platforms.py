@@ -48,7 +48,9 @@ def test_workers_on_the_old_jaxlib_call_back_and_outlive_a_loss(platform):
         except jax.errors.JaxRuntimeError:
             print(kept.sum())
     """
-    done = byway_run([*code(script), platform], flags=[OLD_WORKERS, f"--platform={platform}"])
+    done = byway_run(
+        [*code(script), platform], flags=[OLD_WORKERS, f"--platform={platform}", "--recovery=off"]
+    )
     assert done.stdout == "10\n" and "has not aborted" not in done.stderr
 
 

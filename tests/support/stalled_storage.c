@@ -1,6 +1,7 @@
 // For a worker's LD_PRELOAD: makes its syncs wait for as long as a file exists in $STALLS.
 //
-// `data` stalls the sync of any file. `commit` stalls that of a folder that has an OCDBT manifest.
+// `data` stalls the sync of any file. `commit` stalls that of a folder that has an OCDBT manifest,
+// and `folder` that of one that has a zarr array or a safetensors model.
 
 #define _GNU_SOURCE
 #include <stdio.h>
@@ -22,5 +23,7 @@ int fdatasync(int file) {
 int fsync(int file) {
   wait_while("data");
   if (faccessat(file, "manifest.ocdbt", F_OK, 0) == 0) wait_while("commit");
+  if (faccessat(file, ".zarray", F_OK, 0) == 0) wait_while("folder");
+  if (faccessat(file, "model.safetensors", F_OK, 0) == 0) wait_while("folder");
   return syscall(SYS_fsync, file);
 }

@@ -53,7 +53,7 @@ pub struct Cluster {
     #[arg(long, value_name = "N", default_value_t = 5)]
     pub max_restarts: u32,
     /// What follows when a worker is lost
-    #[arg(long, value_name = "MODE", default_value = "off", ignore_case = true)]
+    #[arg(long, value_name = "MODE", default_value = "exact", ignore_case = true)]
     pub recovery: Recovery,
     /// How long a script waits for a lost worker's replacement
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]

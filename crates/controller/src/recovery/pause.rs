@@ -336,8 +336,8 @@ impl Controller {
             (pause.losses(), pause.replayed, (now - pause.began).as_secs_f32());
         let line = match (pause.has_recovered, &pause.failure) {
             (true, None) => Some(format!(
-                "client {session} has recovered from the loss of {losses}: {count} operations were \
-                 replayed, and it lost {seconds:.1} s"
+                "client {session} has recovered from the loss of {losses}: it replayed {count} of \
+                 its operations, and lost {seconds:.1} s"
             )),
             (true, Some(reason)) => Some(format!(
                 "client {session} has recovered only in part from the loss of {losses}: {reason}"
