@@ -10,7 +10,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import ROOT, run
+from harness import ROOT, code, run
 
 from benchmarks import isolation
 
@@ -18,6 +18,21 @@ pytestmark = pytest.mark.timeout(900)
 
 EXAMPLES = ROOT / "examples/frameworks"
 ALONE = ["unshare", "-r", "--pid", "--fork", "--mount-proc", "--kill-child"]
+
+# Runs Python with its other arguments, and kills a worker once the first names a file of two lines.
+SABOTEUR = """
+    import os, pathlib, signal, subprocess, sys, time
+    import byway
+    metrics = pathlib.Path(sys.argv[1])
+    def steps():
+        return metrics.read_text().count("\\n") if metrics.exists() else 0
+    script = subprocess.Popen([sys.executable, *sys.argv[2:]])
+    while steps() < 2 and script.poll() is None:
+        time.sleep(0.005)
+    os.kill(byway.status()["workers"][1]["pid"], signal.SIGKILL)
+    print("killed a worker after step", steps(), flush=True)
+    sys.exit(script.wait())
+"""
 
 
 def launch(framework, args, *, on_byway, **env):
@@ -68,7 +83,7 @@ def test_tunix_grpo_on_two_meshes():
     assert_native(losses(own), losses(native))
 
 
-def maxtext(folder, *flags, on_byway=True):
+def maxtext(folder, *flags, on_byway=True, loses_a_worker=False):
     """The loss at each step that this run took."""
     metrics = folder / "metrics.jsonl"
     mode = ["hardware=cpu", "skip_jax_distributed_system=true"]
@@ -76,7 +91,11 @@ def maxtext(folder, *flags, on_byway=True):
     args += [f"base_output_directory={folder}", f"metrics_file={metrics}", *flags]
     args += ["enable_single_controller=true"] if on_byway else mode
     metrics.unlink(missing_ok=True)
-    launch("maxtext", args, on_byway=on_byway, DECOUPLE_GCLOUD="TRUE")
+    saboteur = [*code(SABOTEUR), metrics] if loses_a_worker else []
+    done = launch("maxtext", saboteur + args, on_byway=on_byway, DECOUPLE_GCLOUD="TRUE")
+    if loses_a_worker:
+        assert re.search("killed a worker after step [2-5]$", done.stdout, re.MULTILINE)
+        assert "has recovered from the loss of worker 1" in done.stderr, done.stderr
     return [json.loads(line)["learning/loss"] for line in metrics.read_text().splitlines()]
 
 
@@ -103,6 +122,13 @@ def test_maxtext_trains_saves_resumes_and_profiles(tmp_path, native_maxtext):
     assert_native(first + rest, native_maxtext)
     traces = {path.name for path in tmp_path.rglob("*.xplane.pb")}
     assert all(any(f"worker_{n}" in name for name in traces) for n in range(2)), traces
+
+
+def test_maxtext_survives_a_killed_worker_without_its_elastic_mode(tmp_path, native_maxtext):
+    own = maxtext(tmp_path, "steps=8", "elastic_enabled=false", loses_a_worker=True)
+    steps, verdict = saved_steps(tmp_path)
+    assert steps == [0, 2, 4, 6, 7] and " 0 unchecked" in verdict
+    assert_native(own, native_maxtext)
 
 
 def test_maxtext_saves_offloaded_state_and_trains_on(tmp_path, native_maxtext):

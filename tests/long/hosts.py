@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 
 import credentials
 import numpy as np
@@ -15,6 +16,7 @@ from harness import BYWAY, ROOT, background, bytes_in_use, code, eventually, nat
 from network import Network
 
 TRAINING = ROOT / "tests/support/hosts_training.py"
+UNCHANGED_SCRIPT = ROOT / "scripts/chaos/training.py"
 HEARTBEAT = "--heartbeat-timeout=4"
 
 SETUP = """
@@ -83,7 +85,7 @@ def say(process):
 def test_training_saves_profiles_and_recovers_from_a_cut(site, tmp_path, team_size, leader):
     ours, theirs = tmp_path / "cluster", tmp_path / "native"
     expected = json.loads(native_run([TRAINING, theirs]).stdout)
-    site.form(f"--team-size={team_size}")
+    site.form(f"--team-size={team_size}", "--recovery=off")
     eventually(lambda: site.workers("leader") == [None, leader, leader])
     assert site.workers("host") == ["node0", "node1", "node2"]
     assert [a.split(":")[0] for a in site.workers("address")] == [n.ip for n in site.nodes]
@@ -119,6 +121,58 @@ def test_training_saves_profiles_and_recovers_from_a_cut(site, tmp_path, team_si
     native_kinds = kinds(native_trace, profiles.client_process(native_trace))
     assert "all-reduce" in native_kinds
     assert [kinds(trace, f"byway_worker_{n}") for n in range(3)] == [native_kinds] * 3
+
+
+@pytest.mark.parametrize(("lost", "comes_back"), [(0, False), (1, True)])
+def test_a_script_notices_nothing_when_all_workers_of_a_host_are_lost(
+    site, tmp_path, lost, comes_back
+):
+    *used, spare = site.nodes
+    slots = range(2 * lost, 2 * lost + 2)
+
+    def join(node, slot):
+        return site.start(node, "worker", f"--join={site.head.ip}", f"--slot={slot}")
+
+    def recovery():
+        return site.status()["clients"][0]["recovery"]
+
+    workers = [join(used[slot // 2], slot) for slot in range(4)]
+    control = "controller", "--listen=0.0.0.0", "--workers=4", HEARTBEAT
+    assert site.start(site.head, *control).stdout.readline().startswith("ready")
+    assert site.workers("failure_domain") == ["node0", "node0", "node1", "node1"]
+    stop, lines = tmp_path / "stop", []
+    client = site.script([UNCHANGED_SCRIPT, tmp_path / "disturbed", f"--stop-file={stop}"])
+    reader = threading.Thread(target=lines.extend, args=[client.stdout], daemon=True)
+    reader.start()
+
+    # The log then no longer reaches back to the start, so the state must come from the mirrors.
+    eventually(lambda: lines, 120)
+    snapshots = recovery()["snapshots"]
+    eventually(lambda: recovery()["snapshots"] >= snapshots + 2, 120)
+    assert recovery()["protection"] == "domain"
+
+    with site.network.cut(used[lost]):
+        eventually(lambda: [site.workers("state")[slot] for slot in slots] == ["lost"] * 2)
+        assert recovery()["is_recovering"]
+        if not comes_back:
+            for slot in slots:
+                workers[slot].kill()
+                join(spare, slot)
+    eventually(lambda: recovery()["recoveries"] == 1, 120)
+    assert site.workers("incarnation") == [1 + (slot in slots) for slot in range(4)]
+    assert {site.workers("host")[slot] for slot in slots} == {
+        (used[lost] if comes_back else spare).name
+    }
+    seen = len(lines)
+    eventually(lambda: len(lines) > seen + 100, 120)
+    stop.touch()
+    assert client.wait() == 0
+    reader.join()
+
+    word, steps, _ = lines[-1].split()
+    assert word == "final" and len(lines) == 3 * int(steps) + 1
+    undisturbed = site.script([UNCHANGED_SCRIPT, tmp_path / "undisturbed", f"--steps={steps}"])
+    assert sorted(lines) == sorted(undisturbed.stdout)
 
 
 def test_each_listener_takes_the_token_from_everyone(site):
