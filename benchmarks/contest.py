@@ -41,17 +41,17 @@ class Contestant:
         self.name, self.pid = name, process.pid
         self._requests, self._replies, self._log = process.stdin, process.stdout, log
 
-    def run(self, work: str, count: int) -> Round:
+    def run(self, work: str, count: int, timeout: float = REPLY_TIMEOUT) -> Round:
         """Have the program do `work`, `count` times over."""
         # A program that has ended is reported by `receive`, along with its last words.
         with suppress(BrokenPipeError):
             self._requests.write(json.dumps([work, count]).encode() + b"\n")
-        return Round(*self.receive(f"running {work}"))
+        return Round(*self.receive(f"running {work}", timeout))
 
-    def receive(self, doing: str) -> Any:
+    def receive(self, doing: str, timeout: float = REPLY_TIMEOUT) -> Any:
         """Wait for the next reply. `doing` goes into the error if none comes."""
-        if not select.select([self._replies], [], [], REPLY_TIMEOUT)[0]:
-            raise self._failure(f"gave no reply for {REPLY_TIMEOUT} s while {doing}")
+        if not select.select([self._replies], [], [], timeout)[0]:
+            raise self._failure(f"gave no reply for {timeout} s while {doing}")
         if not (line := self._replies.readline()):
             raise self._failure(f"ended while {doing}")
         try:
@@ -68,9 +68,9 @@ class Contestant:
 class Restless(Contestant):
     """A program that is busy even when idle, and so is stopped while its rival runs."""
 
-    def run(self, work: str, count: int) -> Round:
+    def run(self, work: str, count: int, timeout: float = REPLY_TIMEOUT) -> Round:
         os.kill(self.pid, signal.SIGCONT)
-        result = super().run(work, count)
+        result = super().run(work, count, timeout)
         os.kill(self.pid, signal.SIGSTOP)
         return result
 

@@ -14,11 +14,15 @@ from benchmarks.contest import ROOT, BenchmarkError, Contestant, Restless, start
 
 BYWAY = Path(sys.executable).with_name("byway")
 ON_CPU = {"JAX_PLATFORMS": "cpu"}
+RECOVERY_OFF = ("--recovery=off",)
 
 
-def byway(program: str, workers: int, devices: int) -> AbstractContextManager[Contestant]:
+def byway(
+    program: str, workers: int, devices: int, flags: Sequence[str] = ()
+) -> AbstractContextManager[Contestant]:
     """Start `program` on a private cluster that has `devices` on each worker."""
-    return start("byway", byway_run(workers, devices) + _python(program), {})
+    name = " ".join(flags) or "byway"
+    return start(name, byway_run(workers, devices, flags) + _python(program), {})
 
 
 class Cluster(NamedTuple):
@@ -29,9 +33,11 @@ class Cluster(NamedTuple):
 
 
 @contextmanager
-def cluster(workers: int, devices: int, env: Mapping[str, str] | None = None) -> Iterator[Cluster]:
+def cluster(
+    workers: int, devices: int, env: Mapping[str, str] | None = None, flags: Sequence[str] = ()
+) -> Iterator[Cluster]:
     """Start a cluster that several programs can be `connected` to."""
-    flags = ["--port=0", f"--workers={workers}", f"--devices-per-worker={devices}"]
+    flags = ["--port=0", f"--workers={workers}", f"--devices-per-worker={devices}", *flags]
     with background([str(BYWAY), "up", *flags], env) as process:
         yield Cluster(_address(process), process.pid)
 
@@ -76,12 +82,12 @@ def ray(program: str) -> Iterator[Contestant]:
             yield contestant
 
 
-def byway_run(workers: int, devices: int) -> list[str]:
+def byway_run(workers: int, devices: int, flags: Sequence[str] = ()) -> list[str]:
     """The words that go before a command to run it under byway."""
     if not BYWAY.exists():
         raise BenchmarkError(f"byway is not installed beside {sys.executable}")
     cluster = ["--workers", str(workers), "--devices-per-worker", str(devices)]
-    return [str(BYWAY), "run", *cluster, "--"]
+    return [str(BYWAY), "run", *cluster, *flags, "--"]
 
 
 def idle_binary(name: str) -> str:

@@ -1,4 +1,8 @@
-"""The real controller and client with many simulated workers: `python -m benchmarks.scale PLOT`."""
+"""The real controller and client with many simulated workers: `python -m benchmarks.scale PLOT`.
+
+Simulated workers hold no values to take snapshots of, so the cluster runs with `--recovery off`,
+and after a loss the script makes its arrays again by itself.
+"""
 
 import re
 import select
@@ -41,7 +45,7 @@ UNITS = {
     "step_bytes": ("Bytes sent a step", "KiB", 1 << 10),
     "memory": ("Controller's peak RSS", "MiB", usage.MIB),
     "start_up": ("Start-up", "ms", 1e-3),
-    "recovery": ("Recovery", "ms", 1e-3),
+    "recovery": ("Restart after a loss", "ms", 1e-3),
 }
 
 
@@ -64,6 +68,7 @@ def rows(figures: list[Figures]) -> Iterator[Row]:
 
 def measure(workers: int, samples: int) -> Figures:
     command = [str(launch.BYWAY), "controller", "--listen=127.0.0.1:0", f"--workers={workers}"]
+    command += launch.RECOVERY_OFF
     # Programs that were never compiled must not enter the user's cache.
     quiet = {"BYWAY_CACHE_DIR": "", "BYWAY_LOG": "error"}
     with launch.background(command, quiet, stderr=subprocess.PIPE) as controller:

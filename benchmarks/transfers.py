@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks import launch, usage
-from benchmarks.contest import race
+from benchmarks.contest import BenchmarkError, race
 from benchmarks.report import Row, rate_row
 
 HOST_ELEMENTS = 64 << 20
@@ -12,6 +12,8 @@ MOVES = 3
 
 # An eighth of one array.
 ALLOWED_GROWTH = 32 * usage.MIB
+# The default of `--recovery-memory`.
+RECOVERY_MEMORY = 1024 * usage.MIB
 
 
 def run(pairs: int) -> Iterator[Row]:
@@ -24,14 +26,9 @@ def run(pairs: int) -> Iterator[Row]:
         for work in ("upload", "download"):
             times = race(byway, peer, work, 1, pairs, HOST_ELEMENTS)
             yield rate_row(f"{work.capitalize()} of 256 MiB", peer.name, times, at_least=0.8)
-        growth = usage.peak_bytes(cluster.pid) - before
-        yield Row(
-            work="Peak RSS of the controller meanwhile",
-            ours=f"{before / usage.MIB:.0f} {growth / usage.MIB:+.1f} MiB",
-            target=f"<= +{ALLOWED_GROWTH // usage.MIB} MiB",
-            met=growth <= ALLOWED_GROWTH,
-            required=True,
-        )
+        title = "Peak RSS of the controller meanwhile"
+        yield growth_row(title, cluster.pid, before, RECOVERY_MEMORY + ALLOWED_GROWTH)
+    yield passing_through(pairs)
     with (
         launch.byway("moves", workers=2, devices=1) as byway,
         launch.multi_controller("moves", processes=2) as peer,
@@ -39,3 +36,28 @@ def run(pairs: int) -> Iterator[Row]:
         for work, shards in (("copy", 1), ("reshard", 2)):
             times = race(byway, peer, work, MOVES, pairs, shards * SHARD_ELEMENTS)
             yield rate_row(f"{work.capitalize()} of 64 MiB a worker", peer.name, times, at_least=2)
+
+
+def passing_through(pairs: int) -> Row:
+    """Without recovery, the controller keeps nothing of what it relays."""
+    with (
+        launch.cluster(workers=1, devices=1, flags=launch.RECOVERY_OFF) as cluster,
+        launch.connected("host_io", cluster.address) as byway,
+    ):
+        before = usage.peak_bytes(cluster.pid)
+        for work in ("upload", "download") * (pairs + 1):
+            if (value := byway.run(work, 1).value) != HOST_ELEMENTS:
+                raise BenchmarkError(f"byway computed {value} for {work}, not {HOST_ELEMENTS}")
+        title = "Peak RSS of the controller, with --recovery=off"
+        return growth_row(title, cluster.pid, before, ALLOWED_GROWTH)
+
+
+def growth_row(title: str, pid: int, before: int, allowed: int) -> Row:
+    growth = usage.peak_bytes(pid) - before
+    return Row(
+        work=title,
+        ours=f"{before / usage.MIB:.0f} {growth / usage.MIB:+.1f} MiB",
+        target=f"<= +{allowed // usage.MIB:,} MiB",
+        met=growth <= allowed,
+        required=True,
+    )

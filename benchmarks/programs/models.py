@@ -8,11 +8,11 @@ Several controllers each upload only their own part of a batch, as their users d
 import math
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ import optax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from benchmarks.programs.serve import Stopwatch, Work, serve
+from benchmarks.programs.serve import Stopwatch, serve
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 
@@ -31,40 +31,44 @@ import train_lm
 type Step = Callable[[Any, jax.Array], tuple[Any, jax.Array]]
 
 
-def train(
-    step: Step, state: Any, batches: Iterable[Any], sharding: NamedSharding
-) -> tuple[float, Any, list[float]]:
-    """Reads each loss a few steps late, as the demo does."""
-    pending: deque[jax.Array] = deque()
-    losses = []
-    jax.block_until_ready(state)
-    with Stopwatch() as watch:
-        for batch in batches:
-            placed = jax.make_array_from_callback(batch.shape, sharding, batch.__getitem__)
-            state, loss = step(state, placed)
-            pending.append(loss)
-            if len(pending) > train_lm.LOSS_LAG:
-                losses.append(float(pending.popleft()))
-        losses += map(float, pending)
-    return watch.seconds, state, losses
+class Model(NamedTuple):
+    """A training step, and how to make its first state and its endless batches."""
+
+    step: Step
+    init: Callable[[], Any]
+    batches: Callable[[], Iterator[Any]]
+    sharding: NamedSharding
+
+    def train(self, batches: Iterable[Any]) -> tuple[float, list[float]]:
+        """Reads each loss a few steps late, as the demo does."""
+        pending: deque[jax.Array] = deque()
+        losses = []
+        state = jax.block_until_ready(self.init())
+        with Stopwatch() as watch:
+            for batch in batches:
+                placed = jax.make_array_from_callback(batch.shape, self.sharding, batch.__getitem__)
+                state, loss = self.step(state, placed)
+                pending.append(loss)
+                if len(pending) > train_lm.LOSS_LAG:
+                    losses.append(float(pending.popleft()))
+            losses += map(float, pending)
+        return watch.seconds, losses
+
+    def steps(self, count: int) -> tuple[float, list[float]]:
+        return self.train(islice(self.batches(), count))
 
 
 @cache
-def demo() -> Work:
+def demo() -> Model:
     corpus = train_lm.Corpus.from_text(train_lm.read_text(None))
     mesh = train_lm.make_mesh(jax.devices())
     trainer = train_lm.Trainer(len(corpus.alphabet), mesh, train_lm.STEPS)
-
-    def work(count: int) -> tuple[float, list[float]]:
-        batches = islice(corpus.batches(0), count)
-        seconds, _, losses = train(trainer.step, trainer.init(0), batches, trainer.batch_sharding)
-        return seconds, losses
-
-    return work
+    init, batches = partial(trainer.init, 0), partial(corpus.batches, 0)
+    return Model(trainer.step, init, batches, trainer.batch_sharding)
 
 
 @cache
-def distilgpt2() -> Work:
+def distilgpt2() -> Model:
     config = gpt2_model.Config.load(gpt2.model_file(gpt2.MODEL, "config.json"))
     mesh = gpt2_model.make_mesh(config, jax.devices())
     loaded = gpt2_model.load_params(gpt2.model_file(gpt2.MODEL, "model.safetensors"), mesh)
@@ -80,15 +84,10 @@ def distilgpt2() -> Work:
         updates, moments = optimizer.update(grads, moments)
         return (optax.apply_updates(params, updates), moments), loss
 
-    def work(count: int) -> tuple[float, list[float]]:
-        batches = islice(token_batches(), count)
-        seconds, _, losses = train(step, init(loaded), batches, NamedSharding(mesh, P("data")))
-        return seconds, losses
-
-    return work
+    batches = partial(cycle, token_batches())
+    return Model(step, partial(init, loaded), batches, NamedSharding(mesh, P("data")))
 
 
-@cache
 def token_batches() -> Any:
     from tokenizers import Tokenizer
 
@@ -99,4 +98,6 @@ def token_batches() -> Any:
 
 
 if __name__ == "__main__":
-    serve(demo=lambda count: demo()(count), distilgpt2=lambda count: distilgpt2()(count))
+    serve(
+        demo=lambda count: demo().steps(count), distilgpt2=lambda count: distilgpt2().steps(count)
+    )
