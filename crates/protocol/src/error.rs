@@ -89,6 +89,19 @@ impl Error {
     pub fn context(self, context: impl std::fmt::Display) -> Self {
         Self { message: format!("{context}: {}", self.message).into(), ..self }
     }
+
+    /// The same error without the middle of its message, if that is too long for an urgent frame.
+    pub fn abridged(&self) -> Self {
+        const KEPT_BYTES: usize = 32 << 10;
+        let bytes = self.message.as_bytes();
+        let omitted = bytes.len().saturating_sub(2 * KEPT_BYTES);
+        if omitted == 0 {
+            return self.clone();
+        }
+        let [start, end] =
+            [&bytes[..KEPT_BYTES], &bytes[KEPT_BYTES + omitted..]].map(String::from_utf8_lossy);
+        Self { message: format!("{start} [{omitted} bytes left out] {end}").into(), ..self.clone() }
+    }
 }
 
 impl From<byway_array::Invalid> for Error {

@@ -20,7 +20,7 @@ pub async fn serve(driver: &Driver, stream: Stream) {
     if !local_ip.is_loopback() {
         let _ = stream.discard_on_close();
     }
-    let (mut inbox, outbox) = stream.into_link();
+    let (mut inbox, outbox) = stream.into_control_link();
     let Ok(Ok(frame)) = timeout(HANDSHAKE_TIMEOUT, inbox.next()).await else { return };
     let registration: Box<Registration> = frame.message;
     let (host, pid) = (registration.host.clone(), registration.pid);

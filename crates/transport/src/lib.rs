@@ -27,7 +27,7 @@ pub use memory::pool::release_unused_buffers;
 pub use memory::remote_read;
 pub use outbox::Outbox;
 pub use peers::Peers;
-pub use stream::{Stream, keep_alive};
+pub use stream::{FRAGMENT_BYTES, Stream, keep_alive};
 pub use team::Team;
 pub use threads::blocking;
 

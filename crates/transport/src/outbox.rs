@@ -4,8 +4,12 @@
 //! idle link flushes at once. Bulk frames wait in a second lane and let small ones pass between
 //! them. The outbox has no bound of its own: the controller's windows bound the small frames, and
 //! a bulk sender waits for its frame.
+//!
+//! The link between the controller and a worker has a third lane, for heartbeats and aborts. Its
+//! other frames are written a fragment at a time, and the urgent ones pass them all.
 
 use std::collections::VecDeque;
+use std::io;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
@@ -16,6 +20,7 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Notify, oneshot};
 
 use crate::encode_frame;
+use crate::frame::{Kind, PREFIX, Prefix};
 
 /// A batch buffer that a large program has grown past this size is not kept for reuse.
 const KEPT_BYTES: usize = 1 << 20;
@@ -31,6 +36,8 @@ struct Owner(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
+    /// The most that is written between two looks at the urgent lane, if there is one.
+    fragment_bytes: Option<usize>,
     queue: Mutex<Queue>,
     wake: Notify,
     aborted: Notify,
@@ -38,6 +45,7 @@ struct Shared {
 
 #[derive(Default)]
 struct Queue {
+    urgent: Vec<u8>,
     /// Frames that other outboxes have too, each after the small ones that came before it.
     common: Vec<(Vec<u8>, Bytes)>,
     small: Vec<u8>,
@@ -56,7 +64,24 @@ struct Bulk {
 impl Outbox {
     /// Starts a task on the current runtime that writes to `writer`.
     pub fn new(writer: impl AsyncWrite + Send + Unpin + 'static) -> Self {
-        let shared = Arc::new(Shared::default());
+        Self::start(writer, None)
+    }
+
+    /// Like [`new`](Self::new), with a lane for urgent frames. One of those waits only for the
+    /// write that is under way, which carries about `fragment_bytes` at most.
+    pub fn with_urgent_lane(
+        writer: impl AsyncWrite + Send + Unpin + 'static,
+        fragment_bytes: usize,
+    ) -> Self {
+        assert!(fragment_bytes > 0, "a fragment has bytes");
+        Self::start(writer, Some(fragment_bytes))
+    }
+
+    pub(crate) fn start(
+        writer: impl AsyncWrite + Send + Unpin + 'static,
+        fragment_bytes: Option<usize>,
+    ) -> Self {
+        let shared = Arc::new(Shared { fragment_bytes, ..Shared::default() });
         let outbox = Self(Arc::new(Owner(shared.clone())));
         tokio::spawn(async move {
             // A failed write also fails the reading half, whose owner reports it.
@@ -79,6 +104,19 @@ impl Outbox {
         self.append(true, |Queue { small: out, .. }| {
             encode_frame(message, payload.len(), out);
             out.extend_from_slice(payload);
+        });
+    }
+
+    /// Queues a small message ahead of all that is unsent, but behind earlier urgent ones. Without
+    /// an urgent lane it keeps its place in line.
+    pub fn send_urgent(&self, message: &impl Serialize) {
+        let has_lane = self.0.0.fragment_bytes.is_some();
+        self.append(true, |queue| {
+            let out = if has_lane { &mut queue.urgent } else { &mut queue.small };
+            let start = out.len();
+            encode_frame(message, 0, out);
+            let prefix = Prefix { kind: Kind::Urgent, ..own_prefix(&out[start..]) };
+            out[start..][..PREFIX].copy_from_slice(&prefix.encode());
         });
     }
 
@@ -153,31 +191,96 @@ impl Drop for Owner {
     }
 }
 
-async fn write_frames(shared: &Shared, mut writer: impl AsyncWrite + Unpin) -> std::io::Result<()> {
-    let mut batch = Vec::new();
+async fn write_frames(shared: &Shared, stream: impl AsyncWrite + Unpin) -> io::Result<()> {
+    let fragment_bytes = shared.fragment_bytes.unwrap_or(usize::MAX);
+    let (mut writer, mut batch) = (Writer { shared, stream, fragment_bytes }, Vec::new());
     loop {
-        let (common, bulk, closed) = {
+        let (common, bulk, is_idle, closed) = {
             let mut queue = shared.queue.lock();
             if std::mem::take(&mut queue.is_due) || !queue.bulk.is_empty() || queue.closed {
                 std::mem::swap(&mut batch, &mut queue.small);
             }
-            (std::mem::take(&mut queue.common), queue.bulk.pop_front(), queue.closed)
+            let is_idle = queue.common.is_empty() && batch.is_empty() && queue.urgent.is_empty();
+            (std::mem::take(&mut queue.common), queue.bulk.pop_front(), is_idle, queue.closed)
         };
-        let is_idle = common.is_empty() && batch.is_empty();
         for (small, frames) in common {
-            writer.write_all_buf(&mut (&small[..]).chain(frames)).await?;
+            writer.frames(&small, &frames, &[]).await?;
         }
         match bulk {
             Some(Bulk { header, payload, written }) => {
-                writer.write_all_buf(&mut (&batch[..]).chain(&header[..]).chain(payload)).await?;
+                writer.frames(&batch, &header, &payload).await?;
                 let _ = written.send(());
             }
-            None if !is_idle => writer.write_all(&batch).await?,
-            None if closed => return writer.shutdown().await,
+            None if !is_idle => writer.frames(&batch, &[], &[]).await?,
+            None if closed => return writer.stream.shutdown().await,
             None => shared.wake.notified().await,
         }
-        writer.flush().await?;
+        writer.stream.flush().await?;
         batch.clear();
         batch.shrink_to(KEPT_BYTES);
     }
+}
+
+struct Writer<'a, W> {
+    shared: &'a Shared,
+    stream: W,
+    fragment_bytes: usize,
+}
+
+impl<W: AsyncWrite + Unpin> Writer<'_, W> {
+    /// Writes two runs of frames. If there is a `payload`, it completes the one frame in `second`.
+    async fn frames(&mut self, first: &[u8], second: &[u8], payload: &[u8]) -> io::Result<()> {
+        if first.len() + second.len() + payload.len() <= self.fragment_bytes {
+            return self.write(first.chain(second).chain(payload)).await;
+        }
+        self.run(first).await?;
+        if payload.is_empty() { self.run(second).await } else { self.frame(second, payload).await }
+    }
+
+    /// Writes whole frames, as many at a time as fit a fragment.
+    async fn run(&mut self, mut frames: &[u8]) -> io::Result<()> {
+        while !frames.is_empty() {
+            let mut len = own_prefix(frames).frame_bytes();
+            if len > self.fragment_bytes {
+                let (header, payload) = frames[..len].split_at(PREFIX + own_prefix(frames).header);
+                self.frame(header, payload).await?;
+            } else {
+                while len < frames.len()
+                    && let more = len + own_prefix(&frames[len..]).frame_bytes()
+                    && more <= self.fragment_bytes
+                {
+                    len = more;
+                }
+                self.write(&frames[..len]).await?;
+            }
+            frames.advance(len);
+        }
+        Ok(())
+    }
+
+    /// Writes one frame, in fragments unless each of its two parts fits one.
+    async fn frame(&mut self, start: &[u8], payload: &[u8]) -> io::Result<()> {
+        let (header, size) = (&start[PREFIX..], self.fragment_bytes);
+        if header.len().max(payload.len()) <= size {
+            return self.write(start.chain(payload)).await;
+        }
+        self.write(&Prefix { kind: Kind::Fragmented, ..own_prefix(start) }.encode()[..]).await?;
+        let of_header = header.chunks(size).map(|bytes| (bytes, bytes.len(), 0));
+        let of_payload = payload.chunks(size).map(|bytes| (bytes, 0, bytes.len()));
+        for (bytes, header, payload) in Vec::from_iter(of_header.chain(of_payload)) {
+            let prefix = Prefix { kind: Kind::Fragment, header, payload }.encode();
+            self.write((&prefix[..]).chain(bytes)).await?;
+        }
+        Ok(())
+    }
+
+    /// Writes whatever is urgent by now, and then these bytes.
+    async fn write(&mut self, bytes: impl Buf) -> io::Result<()> {
+        let urgent = std::mem::take(&mut self.shared.queue.lock().urgent);
+        self.stream.write_all_buf(&mut (&urgent[..]).chain(bytes)).await
+    }
+}
+
+fn own_prefix(frames: &[u8]) -> Prefix {
+    Prefix::decode(frames).expect("this process has encoded it")
 }

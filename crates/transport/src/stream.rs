@@ -17,6 +17,9 @@ use crate::{FrameReader, Inbox, Outbox, ReadHalf};
 /// How long a connection to another machine is idle before the kernel probes it, and then again.
 const PROBE: Duration = Duration::from_secs(3);
 
+/// The most that a heartbeat or an abort waits for in this process, and about as much in the kernel.
+pub const FRAGMENT_BYTES: usize = 256 << 10;
+
 /// An open connection.
 pub enum Stream {
     /// Between processes of one user on one machine.
@@ -57,14 +60,26 @@ impl Stream {
 
     /// Carries frames from here on.
     pub fn into_link(self) -> (Inbox, Outbox) {
+        self.split(None)
+    }
+
+    /// Like [`into_link`](Self::into_link), with the urgent lane that a link between the controller
+    /// and a worker needs.
+    pub fn into_control_link(self) -> (Inbox, Outbox) {
+        // Nothing can pass what the kernel has taken, which would otherwise be megabytes.
+        let _ = SockRef::from(self.socket()).set_tcp_notsent_lowat(FRAGMENT_BYTES as u32);
+        self.split(Some(FRAGMENT_BYTES))
+    }
+
+    fn split(self, fragment_bytes: Option<usize>) -> (Inbox, Outbox) {
         let (reader, outbox): (ReadHalf, _) = match self {
             Self::Plain(socket) => {
                 let (reader, writer) = socket.into_split();
-                (Box::new(reader), Outbox::new(writer))
+                (Box::new(reader), Outbox::start(writer, fragment_bytes))
             }
             tls => {
                 let (reader, writer) = tokio::io::split(tls);
-                (Box::new(reader), Outbox::new(writer))
+                (Box::new(reader), Outbox::start(writer, fragment_bytes))
             }
         };
         (FrameReader::new(reader, u64::MAX), outbox)

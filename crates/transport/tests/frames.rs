@@ -5,6 +5,7 @@ use byway_protocol::*;
 use byway_transport::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use tokio::io::AsyncReadExt;
 
 fn block_on<T>(future: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(future)
@@ -67,6 +68,47 @@ proptest! {
     }
 
     #[test]
+    fn fragments_keep_every_frame_and_the_order_of_each_lane(
+        frames in prop::collection::vec((0..4u8, 0..200usize, 0..200usize, any::<bool>()), 1..20),
+        (pipe, fragment, bulk) in (1..100usize, 1..150usize, any::<bool>()),
+    ) {
+        block_on(async {
+            let (near, far) = tokio::io::duplex(pipe);
+            let outbox = Outbox::with_urgent_lane(near, fragment);
+            let mut lanes = [Vec::new(), Vec::new()];
+            for (number, &(way, header, payload, pauses)) in frames.iter().enumerate() {
+                let message = (number, "h".repeat(header));
+                let payload = Bytes::from_iter((number..).take(payload).map(|byte| byte as u8));
+                match way {
+                    0 => outbox.send_urgent(&message),
+                    _ if bulk => drop(outbox.send_bulk(&message, payload.clone())),
+                    1 => {
+                        let mut frame = Vec::new();
+                        encode_frame(&message, payload.len(), &mut frame);
+                        outbox.send_shared([&frame, &payload[..]].concat().into());
+                    }
+                    _ => outbox.send_with(&message, &payload),
+                }
+                let payload = if way == 0 { Bytes::new() } else { payload };
+                lanes[usize::from(way == 0)].push((message, payload));
+                if pauses {
+                    tokio::task::yield_now().await;
+                }
+            }
+            drop(outbox);
+            let (mut reader, mut got) = (FrameReader::new(far, u64::MAX), [Vec::new(), Vec::new()]);
+            let mut newest = None;
+            while let Ok(Frame { message, payload }) = reader.next::<(usize, String)>().await {
+                assert!(payload.is_empty() || payload.as_ptr().addr().is_multiple_of(64));
+                assert!(!reader.was_urgent() || newest < Some(message.0), "an urgent one was passed");
+                newest = newest.max(Some(message.0));
+                got[usize::from(reader.was_urgent())].push((message, payload));
+            }
+            assert_eq!(got, lanes);
+        });
+    }
+
+    #[test]
     fn a_header_of_any_bytes_is_refused_or_encodes_to_no_more(
         header in prop::collection::vec(prop_oneof![0..16u8, any::<u8>()], 0..60),
     ) {
@@ -85,6 +127,52 @@ fn a_frame_over_the_limit_is_refused_before_it_is_read() {
     encode_frame(&"header", 1 << 40, &mut bytes);
     let error = block_on(FrameReader::new(&bytes[..], 1 << 20).next::<String>()).unwrap_err();
     assert_eq!(error.code, Code::ResourceExhausted);
+}
+
+#[test]
+fn an_urgent_frame_passes_whatever_has_begun_to_be_written() {
+    let large = "x".repeat(1 << 16);
+    let ways: [&dyn Fn(&Outbox); 5] = [
+        &|outbox| outbox.send(&large),
+        &|outbox| outbox.send_with(&"", large.as_bytes()),
+        &|outbox| drop(outbox.send_bulk(&"", large.clone().into())),
+        &|outbox| {
+            let mut frame = Vec::new();
+            encode_frame(&large, 0, &mut frame);
+            outbox.send_shared(frame.into());
+        },
+        &|outbox| (0..1000).for_each(|_| outbox.send(&&large[..50])),
+    ];
+    for send in ways {
+        block_on(async {
+            let (near, far) = tokio::io::duplex(64);
+            let outbox = Outbox::with_urgent_lane(near, 256);
+            send(&outbox);
+            tokio::task::yield_now().await;
+            outbox.send_urgent(&"urgent");
+            // It must be among the first bytes.
+            let mut reader = FrameReader::new(far.take(512), u64::MAX);
+            while reader.next::<String>().await.unwrap().message != "urgent" {}
+        });
+    }
+}
+
+#[test]
+fn fragments_that_fit_no_frame_are_refused() {
+    let prefix = |kind: u64, len: u64| [&[0; 4][..], &(kind << 56 | len).to_le_bytes()].concat();
+    let (start, overlong) = (prefix(2, 4), [prefix(3, 5), vec![0; 5]].concat());
+    for bytes in [prefix(4, 0), prefix(3, 0), start.repeat(2), [start, overlong].concat()] {
+        let error = block_on(FrameReader::new(&bytes[..], 1 << 20).next::<()>()).unwrap_err();
+        assert_eq!(&*error.message, "malformed frame");
+    }
+}
+
+#[test]
+fn a_long_error_is_abridged_to_its_start_and_its_end() {
+    let long = Error::invalid(format!("start{}end", "é".repeat(1 << 20))).abridged();
+    assert!(long.message.starts_with("start") && long.message.ends_with("end"));
+    assert!(long.message.contains("bytes left out") && long.message.len() < FRAGMENT_BYTES);
+    assert_eq!(Error::invalid("short").abridged(), Error::invalid("short"));
 }
 
 #[test]

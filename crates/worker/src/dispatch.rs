@@ -100,7 +100,11 @@ impl Worker {
         let (launcher, outbox) = (&self.launcher, self.uplink.outbox());
         match command {
             Command::Launch(launch) => self.launch(launch),
-            Command::Task(task) => self.start_task(*task),
+            Command::Task(task) => {
+                let op = task.op;
+                self.start_task(*task);
+                self.uplink.cancellation(op).inspect(|error| _ = self.tasks.cancel(op, error));
+            }
             Command::Free(ids) => {
                 launcher.table.free(&ids);
                 launcher.collect_garbage();
@@ -127,7 +131,7 @@ impl Worker {
                 }
             }
             Command::Resume { through, epoch } => launcher.resume(through, epoch),
-            Command::Probe(number) => outbox.send(&Report::Alive(number)),
+            Command::Probe(number) => outbox.send_urgent(&Report::Alive(number)),
             Command::PeerLost(worker) => self.peers.forget(worker),
             Command::EndSession(session) => {
                 self.tasks.end_session(session);
@@ -143,7 +147,7 @@ impl Worker {
                 let node = self.clone();
                 tokio::spawn(async move {
                     let reply = node.reply(query).await;
-                    node.uplink.outbox().send(&Report::Response(number, reply));
+                    node.uplink.respond(number, reply);
                 });
             }
             Command::Response(..)
@@ -173,6 +177,7 @@ impl Worker {
             ))
         });
         let reporter = Reporter::new(op, results.collect(), self.uplink.clone());
+        self.uplink.cancellation(op).into_iter().for_each(|error| reporter.fail(error));
         // A failed launch is queued all the same: if it is collective, the worker must pause there.
         let args = args.unwrap_or_else(|error| {
             reporter.fail(self.uplink.blame(&program.program.signature.name, error));

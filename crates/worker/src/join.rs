@@ -60,7 +60,7 @@ async fn register(
     let routed = stream.local_address()?.ip();
     let rank = |ip: &&IpAddr| (ip.is_loopback(), ip.is_ipv4() != routed.is_ipv4());
     let chosen = advertised.iter().min_by_key(rank);
-    let (inbox, outbox) = stream.into_link();
+    let (inbox, outbox) = stream.into_control_link();
     let host: String = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into();
     outbox.send(&Registration {
         slot: options.slot,

@@ -132,6 +132,14 @@ async fn read_commands(
                 node.tasks.feed(op, Chunk { part, total, len }, &mut inbox).await?
             }
             (Command::Response(number, answer), _) => uplink.answered(number, answer),
+            (Command::Cancel(op, error), Some(node)) => {
+                match inbox.was_urgent() {
+                    true => uplink.keep_cancellation(op, error.clone()),
+                    // The second copy comes after the op, if the op comes at all.
+                    false => drop(uplink.cancellation(op)),
+                }
+                node.handle_command(Command::Cancel(op, error));
+            }
             (command, Some(node)) => {
                 uplink.team().take(command, |command| node.handle_command(command))?
             }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use byway_protocol::{Code, ControllerRequest, Error, Report, Result, WorkerId};
+use byway_protocol::{Code, ControllerRequest, Error, HEARTBEAT, OpId, Report, Result, WorkerId};
 use byway_transport::{Credentials, Outbox, Team};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -23,6 +23,8 @@ struct Inner {
     team: Team,
     /// The number of the last question, and those without an answer.
     open: Mutex<(u64, FxHashMap<u64, Asker>)>,
+    /// The cancellations that may have passed their ops on the way here.
+    cancelled: Mutex<FxHashMap<OpId, Error>>,
 }
 
 impl Uplink {
@@ -33,7 +35,8 @@ impl Uplink {
         credentials: Option<Credentials>,
     ) -> Self {
         let team = Team::new(outbox.clone(), credentials);
-        Self(Arc::new(Inner { worker, silence_timeout, outbox, team, open: Mutex::default() }))
+        let (open, cancelled) = Default::default();
+        Self(Arc::new(Inner { worker, silence_timeout, outbox, team, open, cancelled }))
     }
 
     /// This worker's id.
@@ -68,6 +71,25 @@ impl Uplink {
         if let Some(asker) = self.0.open.lock().1.remove(&number) {
             let _ = asker.send(answer);
         }
+    }
+
+    /// Answers one of the controller's requests.
+    pub(crate) fn respond(&self, number: u64, reply: Result<Bytes>) {
+        let response = Report::Response(number, reply);
+        match number {
+            HEARTBEAT => self.0.outbox.send_urgent(&response),
+            _ => self.0.outbox.send(&response),
+        }
+    }
+
+    /// Notes the urgent copy of a cancellation, whose op may be yet to come.
+    pub(crate) fn keep_cancellation(&self, op: OpId, error: Error) {
+        self.0.cancelled.lock().insert(op, error);
+    }
+
+    /// Takes the error of an op that has been cancelled. An op that arrives must fail with it at once.
+    pub(crate) fn cancellation(&self, op: OpId) -> Option<Error> {
+        self.0.cancelled.lock().remove(&op)
     }
 
     /// Names this worker in an error of its own.

@@ -12,7 +12,7 @@ use byway_controller::Event;
 use byway_protocol::{
     CHUNK_BYTES, Error, Handle, INLINE_BYTES, Lease, Result, SessionId, WorkerId, WorkerRequest,
 };
-use byway_transport::{Outbox, remote_read};
+use byway_transport::{FRAGMENT_BYTES, Outbox, remote_read};
 use futures_util::future::{OptionFuture, join_all};
 use futures_util::{Stream, TryStreamExt};
 use tokio::sync::watch;
@@ -125,7 +125,11 @@ async fn forward(driver: &Driver, route: &Route, total: u64, chunk: Vec<Bytes>) 
         if total <= CHUNK_BYTES as u64 || !lend(driver, worker, route, total, &chunk).await {
             let send = |outbox: &Outbox| {
                 let header = route.chunk(total);
-                join_all(chunk.iter().map(|piece| outbox.send_bulk(&header, piece.clone())))
+                // The worker reads a piece straight into its shard only if it comes whole.
+                let pieces = chunk.iter().flat_map(|piece| {
+                    piece.chunks(FRAGMENT_BYTES).map(|bytes| piece.slice_ref(bytes))
+                });
+                join_all(pieces.map(|piece| outbox.send_bulk(&header, piece)))
             };
             let sent = driver.read(|core| core.links.outbox(worker).map(send));
             OptionFuture::from(sent).await;

@@ -118,11 +118,30 @@ impl Links {
         response
     }
 
-    /// Encodes a command once for all these workers.
+    /// Sends a command to all these workers. Heartbeats and aborts pass whatever is unsent.
     pub fn send(&mut self, workers: &[WorkerId], command: &Command, payload: &[u8]) {
-        if workers.is_empty() {
-            return;
+        match command {
+            _ if workers.is_empty() => {}
+            Command::Request(HEARTBEAT, _) | Command::Probe(_) | Command::Resume { .. } => {
+                self.send_urgent(workers, command)
+            }
+            // It may pass its op, so a worker keeps it until the second copy has come in order.
+            Command::Cancel(op, error) => {
+                let cancel = Command::Cancel(*op, error.abridged());
+                self.send_urgent(workers, &cancel);
+                self.send_in_order(workers, &cancel, &[]);
+            }
+            _ => self.send_in_order(workers, command, payload),
         }
+    }
+
+    fn send_urgent(&self, workers: &[WorkerId], command: &Command) {
+        let outboxes = workers.iter().filter_map(|&worker| self.outbox(worker));
+        outboxes.for_each(|outbox| outbox.send_urgent(command));
+    }
+
+    /// Encodes a command once for all these workers.
+    fn send_in_order(&mut self, workers: &[WorkerId], command: &Command, payload: &[u8]) {
         self.frame.clear();
         encode_frame(command, payload.len(), &mut self.frame);
         self.frame.extend_from_slice(payload);

@@ -57,7 +57,7 @@ impl Member {
         // Held to the end, so that the flush for a broken link cannot come too early.
         let mut owed = self.owed.lock();
         let Some(leader) = owed.remove(&op) else {
-            return self.controller.send_with(report, payload);
+            return self.report_now(report, payload);
         };
         let micros = match *report {
             Report::Done { micros, .. } if payload.is_empty() => Some(micros),
@@ -65,9 +65,19 @@ impl Member {
         };
         match micros {
             Some(_) => self.controller.send_later(report),
-            None => self.controller.send_with(report, payload),
+            None => self.report_now(report, payload),
         }
         leader.send(&Outcome { op, micros });
+    }
+
+    /// A failure is urgent, since the op's other workers wait until the controller aborts them.
+    fn report_now(&self, report: &Report, payload: &[u8]) {
+        match report {
+            Report::Failed(op, error) => {
+                self.controller.send_urgent(&Report::Failed(*op, error.abridged()))
+            }
+            _ => self.controller.send_with(report, payload),
+        }
     }
 
     async fn read(

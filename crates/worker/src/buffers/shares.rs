@@ -101,7 +101,8 @@ impl Shares {
     pub fn evict(&self) {
         let dropped = Vec::from_iter(self.places.lock().drain().map(|(_, place)| place));
         if !dropped.is_empty() {
-            self.controller.send(&Report::Evicted);
+            // Failures are urgent, and one that follows from this must not pass it.
+            self.controller.send_urgent(&Report::Evicted);
             self.subtract(dropped);
         }
     }

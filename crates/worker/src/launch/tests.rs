@@ -6,3 +6,4 @@ mod fake;
 mod harness;
 mod order;
 mod recovery;
+mod urgent;

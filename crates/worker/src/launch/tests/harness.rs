@@ -65,6 +65,17 @@ impl Harness {
         self.launcher().flush();
     }
 
+    /// Sends commands over a link like the controller's, and returns when all are taken.
+    pub fn send_over_link(&self, send: impl FnOnce(&Outbox)) {
+        within_timeout(&self.runtime, async {
+            let (near, far) = tokio::io::duplex(1 << 16);
+            send(&Outbox::with_urgent_lane(near, 1 << 10));
+            let inbox = FrameReader::new(Box::new(far) as _, u64::MAX);
+            let node = self.worker.clone().into();
+            let Err(_closed) = crate::read_commands(inbox, &self.worker.uplink, &node).await;
+        });
+    }
+
     pub fn load(&mut self, signature: Signature) -> ProgramId {
         self.load_on(&DEVICES, signature)
     }
