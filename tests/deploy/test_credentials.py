@@ -81,8 +81,28 @@ def test_credentials_are_one_private_file_that_is_not_overwritten(tmp_path):
     assert credentials.token(file) == first
     run([*create, "--force"], env=home)
     assert credentials.token(file) != first and list(file.parent.iterdir()) == [file]
-    file.chmod(0o644)
-    assert "chmod 600" in run([BYWAY, "credentials", "certificate", file]).stderr
+
+
+@pytest.mark.parametrize("mode", [0o644, 0o640, 0o604, 0o620])
+def test_a_file_that_others_may_open_is_refused(tmp_path, mode):
+    file = credentials.make(tmp_path).right
+    file.chmod(mode)
+    for command in ["credentials", "certificate", file], ["controller", f"--credentials={file}"]:
+        done = run([BYWAY, *command], check=False)
+        assert done.returncode == 1 and f"{mode:04o}): run `chmod 600 {file}`" in done.stderr
+    with pytest.raises(byway.ClusterError, match="other users may open it"):
+        byway.status("127.0.0.1:1", credentials=file)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="a mount namespace takes root")
+def test_a_file_on_a_read_only_mount_may_have_any_mode(tmp_path):
+    file = credentials.make(tmp_path).right
+    file.chmod(0o444)
+    mount = 'mount --bind -o ro "$0" "$0" && exec "$@"'
+    done = run(
+        ["unshare", "-m", "sh", "-c", mount, file, BYWAY, "credentials", "certificate", file]
+    )
+    assert "BEGIN CERTIFICATE" in done.stdout and done.stderr == ""
 
 
 @pytest.mark.parametrize(

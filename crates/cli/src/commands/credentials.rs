@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use byway_transport::Credentials;
 use clap::Subcommand;
 
-use crate::flags::credentials::{VARIABLE, load};
+use crate::flags::credentials::VARIABLE;
 use crate::flags::in_home;
 use crate::process::say;
 
@@ -47,8 +47,12 @@ pub fn main(command: Command) -> Result<i32> {
             ));
             return Ok(0);
         }
-        Command::Certificate { file } => load(&in_home(&file))?.certificate().to_owned(),
-        Command::MonitoringToken { file } => load(&in_home(&file))?.monitoring_token() + "\n",
+        Command::Certificate { file } => {
+            Credentials::load(&in_home(&file))?.certificate().to_owned()
+        }
+        Command::MonitoringToken { file } => {
+            Credentials::load(&in_home(&file))?.monitoring_token() + "\n"
+        }
     };
     std::io::stdout().write_all(text.as_bytes())?;
     Ok(0)

@@ -1,7 +1,6 @@
 //! The `--credentials` flag.
 
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use byway_transport::{Address, AdminClient, Credentials};
@@ -27,20 +26,10 @@ impl Access {
     }
 
     pub fn load(&self) -> Result<Option<Credentials>> {
-        self.path().map(|path| load(&path)).transpose()
+        Ok(self.path().map(|path| Credentials::load(&path)).transpose()?)
     }
 
     pub async fn connect(&self, address: &Address) -> Result<AdminClient> {
         Ok(AdminClient::connect(address, self.load()?.as_ref()).await?)
     }
-}
-
-/// Only warns of a file that anyone can read, since that is how containers get their secrets.
-pub fn load(path: &Path) -> Result<Credentials> {
-    let credentials = Credentials::load(path)?;
-    if std::fs::metadata(path).is_ok_and(|file| file.permissions().mode() & 0o006 != 0) {
-        let path = path.display();
-        tracing::warn!("every user of this machine may open {path}: run `chmod 600 {path}`");
-    }
-    Ok(credentials)
 }

@@ -4,11 +4,14 @@
 //! the token. The certificate signs itself and names no machine, so one file serves every host.
 
 use std::fmt;
+use std::fs::File;
 use std::io::Read;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use byway_protocol::{Error, Result};
+use nix::sys::statvfs::{FsFlags, fstatvfs};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
@@ -66,14 +69,15 @@ impl Credentials {
         ))
     }
 
-    /// Reads a file that holds what [`generate`](Self::generate) made.
+    /// Reads a file that holds what [`generate`](Self::generate) made, and that is private.
     pub fn load(path: &Path) -> Result<Self> {
         let read = || {
             let mut bytes = Vec::new();
-            let file = std::fs::File::open(path).map_err(|error| error.to_string())?;
-            file.take(FILE_BYTES).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
-            Self::parse(path, &String::from_utf8_lossy(&bytes))
-                .map_err(|why| format!("{why}; `byway credentials create` makes such a file"))
+            let file = File::open(path).map_err(|error| error.to_string())?;
+            (&file).take(FILE_BYTES).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
+            let credentials = Self::parse(path, &String::from_utf8_lossy(&bytes))
+                .map_err(|why| format!("{why}; `byway credentials create` makes such a file"))?;
+            check_private(&file, path).map(|()| credentials)
         };
         read().map_err(|why| {
             Error::invalid(format!("cannot use {} as credentials: {why}", path.display()))
@@ -169,6 +173,17 @@ impl fmt::Debug for Credentials {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Credentials").field(&self.0.path).finish()
     }
+}
+
+/// A container's secrets are on a read-only mount, where the mode is not the user's to choose.
+fn check_private(file: &File, path: &Path) -> Result<(), String> {
+    let mode = file.metadata().map_err(|error| error.to_string())?.mode() & 0o777;
+    let is_read_only = || fstatvfs(file).is_ok_and(|fs| fs.flags().contains(FsFlags::ST_RDONLY));
+    if mode & 0o066 == 0 || is_read_only() {
+        return Ok(());
+    }
+    let path = path.display();
+    Err(format!("other users may open it (its mode is {mode:04o}): run `chmod 600 {path}`"))
 }
 
 #[cfg(test)]
