@@ -7,7 +7,7 @@ import sys
 
 import doors
 import pytest
-from harness import BYWAY, ROOT, background, byway_up, code, run
+from harness import BYWAY, ROOT, background, byway_up, code, eventually, run
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 
@@ -78,6 +78,33 @@ def test_the_rendezvous_store_answers_its_own_worker_alone(up):
         print(ask(jax.device_put(7, cpu)))
     """
     assert up.run(code(script)).stdout == "7\n"
+
+
+def test_another_user_is_turned_away_at_gloos_ports_while_training_goes_on():
+    script = """
+        import jax, numpy as np
+        rows = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), "x"), jax.P("x"))
+        step = jax.jit(lambda w, x: w - (w - x).mean() / 2)
+        weight, batch = 8.0, jax.device_put(np.zeros(4, np.float32), rows)
+        while input():
+            weight = step(weight, batch)
+            print(weight, flush=True)
+    """
+    with (
+        byway_up(devices=1, stderr=subprocess.DEVNULL) as up,
+        background(up.command(code(script))) as training,
+    ):
+        ports = [doors.gloo_of(worker) for worker in up.status()["workers"]]
+        visit = doors.as_user(doors.NOBODY, "    print(*map(doors.gloo, sys.argv[1:]))", *ports)
+        # The first visit comes before the workers have connected, when it could take their places.
+        for weight in 4.0, 2.0:
+            assert run(**visit).stdout == "out out\n"
+            print("step", file=training.stdin, flush=True)
+            assert training.stdout.readline() == f"{weight}\n"
+        status = up.status()
+        assert (status["failures"], status["errors"], status["controller"]["epoch"]) == ([], [], 0)
+        refusal = f"refused a connection from uid {doors.NOBODY}"
+        eventually(lambda: run([BYWAY, "logs", up.target]).stdout.count(refusal) == 2)
 
 
 def test_a_worker_does_not_join_another_users_listener():

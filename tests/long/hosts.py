@@ -235,6 +235,20 @@ def test_each_listener_takes_the_token_from_everyone(site):
     assert site.workers("incarnation") == [1, 1, 1]
 
 
+def test_gloo_admits_only_the_hosts_that_have_workers(site):
+    site.form()
+    worker, node = site.status()["workers"][0], site.nodes[0]
+    path = {"PYTHONPATH": str(ROOT / "tests/support")}
+    find = "import doors, json, sys; print(doors.gloo_of(json.load(sys.stdin)))"
+    port = node.run(sys.executable, "-c", find, input=json.dumps(worker), env=path).stdout.strip()
+    visit = sys.executable, "-c", "import doors, sys; print(doors.gloo(sys.argv[1]))", port
+    for _ in range(2):
+        for host in site.laptop, site.head:
+            assert host.run(*visit, env=path).stdout == "out\n"
+        assert site.script(code(BOTH)).stdout.read() == "66 66\n"
+    assert site.status()["errors"] == []
+
+
 def test_ipv6_a_worker_beside_the_controller_and_an_advertised_address(site):
     head, (first, second, _) = site.head, site.nodes
     control = "controller", "--listen=::", "--workers=3", HEARTBEAT

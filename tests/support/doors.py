@@ -83,6 +83,29 @@ def get(address, path, certificate=None, **headers):
         return connection.getresponse().status
 
 
+def gloo_of(worker):
+    """Where the Gloo of a worker in the status listens: at its one port that is not byway's."""
+    own = int(worker["address"].rpartition(":")[2])
+    sockets = psutil.Process(worker["pid"]).net_connections()
+    (address,) = (s.laddr for s in sockets if s.status == "LISTEN" and s.laddr.port != own)
+    return f"{address.ip}:{address.port}"
+
+
+def gloo(address):
+    """Connects to Gloo, and claims to be each of its first peers. Gives `out` if all are closed."""
+    for number in range(8):
+        with connect(address) as link:
+            try:
+                link.sendall(struct.pack("<q", number))
+                if link.recv(1):
+                    return "in"
+            except TimeoutError:
+                return "in"
+            except ConnectionError:
+                pass
+    return "out"
+
+
 def store_of(pid):
     """The name of a worker's rendezvous socket."""
     names = (socket.laddr for socket in psutil.Process(pid).net_connections("unix"))

@@ -2,11 +2,13 @@
 //!
 //! A worker offers the address from which it reaches the controller. For one on the controller's
 //! own machine that may be loopback, and it then gets the address by which the others know this
-//! machine.
+//! machine. The workers' addresses also decide who may connect to their collectives.
 
 use std::net::IpAddr;
 
-use byway_protocol::{Code, Error, Result};
+use byway_protocol::{Allowlist, Code, Error, Result, WorkerId};
+
+use crate::Controller;
 
 /// What is known of a worker's place in the network.
 #[derive(Debug, Clone, Copy)]
@@ -55,6 +57,23 @@ impl WorkerAddress {
             self.ip = outward.or(settled).or(all.first().map(|first| first.ip)).unwrap_or(self.ip);
         }
         self.is_settled = true;
+    }
+}
+
+impl Controller {
+    /// A user's id means something only on its own machine.
+    pub(crate) fn allowlist(&self, worker: WorkerId) -> Allowlist {
+        let own = self.slots()[worker.index()].registration.as_ref().expect("it has joined");
+        let taken = self.slots().iter().filter(|slot| slot.is_taken());
+        let mut allowed = Allowlist::default();
+        for other in taken.flat_map(|slot| &slot.registration) {
+            let boot_id = &other.machine.boot_id;
+            let is_local =
+                other.host == own.host || (!boot_id.is_empty() && *boot_id == own.machine.boot_id);
+            allowed.users.extend(is_local.then_some(other.machine.user));
+            allowed.addresses.extend(other.machine.addresses.iter().chain([&other.ip]));
+        }
+        allowed
     }
 }
 

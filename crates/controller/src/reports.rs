@@ -46,6 +46,7 @@ impl Controller {
                 return self.call_back(queue, (from, number), body, site);
             }
             ControllerRequest::Locate(peer) => self.locate(peer),
+            ControllerRequest::Allowlist => Ok(encode(&self.allowlist(from.worker))),
             ControllerRequest::Claim(session, key) => self.claim(from, session, key),
             other => Err(Error::invalid(format!("the caller must answer {other:?} itself"))),
         };

@@ -1,5 +1,6 @@
 //! How a worker gets a slot in a cluster.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -28,6 +29,28 @@ pub struct Registration {
     pub is_advertised: bool,
     /// What executes its programs, such as `jaxlib 0.12.1 cpu`. All workers must agree.
     pub engine: String,
+    /// Where it runs.
+    pub machine: Machine,
+}
+
+/// What a worker knows of its place on its machine.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Machine {
+    /// The kernel's, which containers on one machine share. It is empty if it cannot be read.
+    pub boot_id: String,
+    /// All its addresses, any of which the worker's connections may come from.
+    pub addresses: Vec<IpAddr>,
+    /// The user who runs the worker.
+    pub user: u32,
+}
+
+/// Who may connect to the ports that a worker's collectives listen on.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Allowlist {
+    /// Those who run workers on its machine.
+    pub users: BTreeSet<u32>,
+    /// Those of the machines that have workers.
+    pub addresses: BTreeSet<IpAddr>,
 }
 
 /// The controller's answer to a [`Registration`], once every slot has been filled.

@@ -31,7 +31,7 @@ pub use ids::{
     BufferId, CallbackQueueId, Epoch, Handle, KeptId, OpId, ProgramId, SessionId, Topology,
     WorkerId,
 };
-pub use join::{Registration, Welcome};
+pub use join::{Allowlist, Machine, Registration, Welcome};
 pub use logs::{LogLine, LogRequest, Output};
 pub use peer::{PeerMessage, ReadToken};
 pub use program::{

@@ -67,6 +67,8 @@ pub enum ControllerRequest {
     Get(Epoch, String),
     /// The `SocketAddr` of another worker.
     Locate(WorkerId),
+    /// This worker's [`Allowlist`](crate::Allowlist).
+    Allowlist,
     /// Permission to make the state that a session knows by this number. It fails with `DATA_LOSS`
     /// if a predecessor had made it, so that nothing silently starts afresh.
     Claim(SessionId, u64),

@@ -114,6 +114,7 @@ impl Platform for Jaxlib {
         let (object, sockets) = byway_worker::gloo::Sockets::made_by(|| with_python(start));
         // A plugin's listeners are not Gloo's.
         let (object, sockets) = (object?, sockets.filter(|_| !self.keeps_engine()));
+        sockets.iter().for_each(|sockets| sockets.check_admission());
         if let Some(sockets) = sockets.as_ref().filter(|_| !setup.ip.is_loopback()) {
             sockets.keep_alive(setup.uplink.silence_timeout());
         }

@@ -17,6 +17,7 @@ mod threads;
 
 pub use address::{Address, DEFAULT_PORT};
 pub use admin::AdminClient;
+pub use auth::allowlist::{ConnectionFilter, interface_addresses};
 pub use auth::credentials::{Credentials, Grant};
 pub use auth::handshake::{Handshake, Hello, MAGIC, Role};
 pub use auth::listener::{HANDSHAKE_TIMEOUT, Incoming, Listener, Protocol, Unauthenticated};

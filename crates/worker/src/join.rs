@@ -3,14 +3,15 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use byway_protocol::{Code, Error, Registration, Result, Welcome};
-use byway_transport::{Address, Inbox, Outbox, Role, dial};
+use byway_protocol::{Code, Error, Machine, Registration, Result, Welcome};
+use byway_transport::{Address, Inbox, Outbox, Role, dial, interface_addresses};
 use tokio::net::UdpSocket;
 use tokio::time::{Instant, sleep};
 
 use crate::{Options, Platform};
 
 const RETRY: Duration = Duration::from_millis(500);
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 /// Waits for the controller, and then for the cluster's other workers.
 pub async fn join(options: &Options, platform: &dyn Platform) -> Result<(Inbox, Outbox, Welcome)> {
@@ -73,6 +74,11 @@ async fn register(
         // Without credentials it must stay on loopback.
         is_advertised: chosen.is_some() || options.credentials.is_none(),
         engine: platform.name(),
+        machine: Machine {
+            boot_id: std::fs::read_to_string(BOOT_ID).unwrap_or_default(),
+            addresses: interface_addresses().map(|(_, ip)| ip).collect(),
+            user: nix::unistd::geteuid().as_raw(),
+        },
     });
     Ok((inbox, outbox))
 }
@@ -81,15 +87,8 @@ async fn register(
 /// peers the address that it has bound, so one that is only forwarded here is of no use.
 async fn own_addresses(host: &str) -> Result<Vec<IpAddr>> {
     let find = async {
-        let interface = nix::ifaddrs::getifaddrs().into_iter().flatten();
-        let interface = interface.filter(|entry| entry.interface_name == host);
-        let mut named: Vec<IpAddr> = interface
-            .filter_map(|entry| {
-                let address = entry.address?;
-                let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
-                v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
-            })
-            .collect();
+        let of_interface = interface_addresses().filter(|(name, _)| name == host);
+        let mut named = Vec::from_iter(of_interface.map(|(_, ip)| ip));
         if named.is_empty() {
             named.extend(host.parse::<Address>()?.resolve().await?.iter().map(|found| found.ip()));
         }

@@ -80,6 +80,7 @@ pub enum End {
 
 /// Joins the cluster and serves it. When that ends, threads may still be in the engine.
 pub async fn run(options: Options, platform: Arc<dyn Platform>, features: Features) -> End {
+    gloo::admission::install();
     let serve = async {
         let (inbox, outbox, welcome) = join::join(&options, &*platform).await?;
         let (worker, credentials) = (welcome.worker, options.credentials.clone());

@@ -253,6 +253,7 @@ impl World {
             ip: local_ip,
             is_advertised: false,
             engine: engine.into(),
+            machine: Default::default(),
         };
         let is_dead =
             |p: &&Process| p.is_up && matches!(p.health, Health::Frozen | Health::Crashed);

@@ -194,6 +194,7 @@ impl Cluster {
             ip: local_ip,
             is_advertised: false,
             engine: "none".into(),
+            machine: Default::default(),
         });
         self.handle(Event::Join { id, registration, local_ip });
     }

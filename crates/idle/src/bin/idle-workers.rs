@@ -39,6 +39,7 @@ async fn work(controller: &Address, slot: u32, devices: u32) -> byway_protocol::
         ip: Ipv4Addr::LOCALHOST.into(),
         is_advertised: true,
         engine: "idle".into(),
+        machine: Default::default(),
     });
     let welcome = inbox.next::<byway_protocol::Result<Welcome>>().await?.message?;
     let listener =

@@ -107,6 +107,7 @@ async fn join(driver: &Driver, slot: u32, target: &'static str) {
         ip,
         is_advertised: false,
         engine: "engine".into(),
+        machine: Default::default(),
     });
     let ((writer, reader), (sender, joined)) = (tokio::io::duplex(1 << 16), oneshot::channel());
     let link = Box::new(Link::new(Outbox::new(writer), slot, true, oneshot::channel().0));

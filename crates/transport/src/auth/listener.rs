@@ -6,11 +6,10 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use byway_protocol::{Code, Error, Result};
 use nix::sys::resource::{Resource, getrlimit};
-use parking_lot::Mutex;
 use socket2::{Domain, Socket, Type};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
@@ -20,6 +19,7 @@ use super::handshake;
 use crate::address::canonical;
 use crate::auth::peer_uid::{own_user, owner};
 use crate::auth::pending::{Origin, PendingConnections};
+use crate::auth::refusals::RefusalLog;
 use crate::{Address, Credentials, Grant, Handshake, MAGIC, Stream};
 
 /// A connection that has not been admitted this long after it opened is dropped.
@@ -33,10 +33,6 @@ const TLS_HANDSHAKE: u8 = 0x16;
 /// The fatal alert `unrecognized_name`, by which a listener says that it has no credentials.
 const NO_TLS: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 112];
 
-/// The same refusal is logged once in this time, and no more than so many different ones.
-const QUIET: Duration = Duration::from_secs(60);
-const LOGGED_REFUSALS: usize = 16;
-
 /// A listener.
 pub struct Listener {
     listener: TcpListener,
@@ -49,7 +45,7 @@ struct Policy {
     admits_owner: bool,
     silence_timeout: Duration,
     pending: PendingConnections,
-    logged: Mutex<Vec<(Instant, String)>>,
+    log: RefusalLog,
 }
 
 /// A connection, and what is known of it.
@@ -113,7 +109,7 @@ impl Listener {
             admits_owner: address.ip().is_loopback(),
             silence_timeout,
             pending: PendingConnections::new((files / 4).clamp(1, PENDING_CONNECTIONS) as usize),
-            logged: Mutex::default(),
+            log: RefusalLog::default(),
         };
         Ok(Self { listener, address, policy })
     }
@@ -141,7 +137,7 @@ impl Listener {
                     tokio::task::yield_now().await;
                 }
                 Err(error) => {
-                    shared.0.log(format!("cannot accept a connection: {error}"));
+                    shared.0.log.write(format!("cannot accept a connection: {error}"));
                     tokio::time::sleep(Duration::from_millis(100)).await;
                 }
             }
@@ -176,7 +172,7 @@ impl Policy {
                 Ok(Some(Incoming::Unauthenticated(peer))) => {
                     // The JAX client retries in silence for minutes, so the reason must be said here.
                     if peer.protocol == Protocol::Grpc {
-                        self.log_refusal(origin, &peer.why);
+                        self.log.refused(origin, &peer.why);
                     }
                     handle(Incoming::Unauthenticated(peer)).await;
                 }
@@ -226,7 +222,7 @@ impl Policy {
                 silence_timeout: self.silence_timeout,
             }))),
             Err(why) => {
-                self.log_refusal(origin, &why);
+                self.log.refused(origin, &why);
                 handshake::refuse(stream, &why).await;
                 Ok(None)
             }
@@ -248,23 +244,5 @@ impl Policy {
             ),
         };
         Err(Error::new(code, why))
-    }
-
-    fn log_refusal(&self, origin: Origin, why: &Error) {
-        self.log(match origin {
-            Origin::User(Some(user)) => format!("refused a connection from uid {user}: {why}"),
-            Origin::User(None) => format!("refused a connection from this machine: {why}"),
-            Origin::Machine(ip) => format!("refused a connection from {ip}: {why}"),
-        });
-    }
-
-    /// Unauthenticated peers must not be able to fill the log.
-    fn log(&self, line: String) {
-        let mut logged = self.logged.lock();
-        logged.retain(|(time, _)| time.elapsed() < QUIET);
-        if logged.len() < LOGGED_REFUSALS && logged.iter().all(|(_, old)| *old != line) {
-            tracing::warn!("{line}");
-            logged.push((Instant::now(), line));
-        }
     }
 }

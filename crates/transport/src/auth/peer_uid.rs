@@ -16,26 +16,35 @@ const REQUEST_BYTES: usize = HEADER_BYTES + 56;
 
 /// The user who has the socket at `peer` open, if that is on loopback and connected to `local`.
 pub async fn owner(peer: SocketAddr, local: SocketAddr) -> Option<u32> {
-    // A kernel without socket diagnostics answers as if there were no such socket.
-    static HAS_DIAGNOSTICS: AtomicBool = AtomicBool::new(false);
     if !peer.ip().is_loopback() {
         return None;
     }
-    match ask_kernel(peer, local) {
-        Ok(user) => {
-            HAS_DIAGNOSTICS.store(true, Relaxed);
-            user
-        }
-        Err(error) if error.kind() == io::ErrorKind::NotFound && HAS_DIAGNOSTICS.load(Relaxed) => {
-            None
-        }
+    match look_up(peer, local) {
+        Ok(user) => user,
         Err(_) => tokio::task::spawn_blocking(move || search_tables(peer, local)).await.ok()?,
     }
+}
+
+/// Like [`owner`], for a `peer` at any address of this machine. Blocks.
+pub fn owner_blocking(peer: SocketAddr, local: SocketAddr) -> Option<u32> {
+    look_up(peer, local).unwrap_or_else(|_| search_tables(peer, local))
 }
 
 /// The user who runs this process.
 pub fn own_user() -> u32 {
     nix::unistd::geteuid().as_raw()
+}
+
+/// Fails if only a search can tell.
+fn look_up(peer: SocketAddr, local: SocketAddr) -> io::Result<Option<u32>> {
+    // A kernel without socket diagnostics answers as if there were no such socket.
+    static HAS_DIAGNOSTICS: AtomicBool = AtomicBool::new(false);
+    match ask_kernel(peer, local) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound && HAS_DIAGNOSTICS.load(Relaxed) => {
+            Ok(None)
+        }
+        answer => answer.inspect(|_| HAS_DIAGNOSTICS.store(true, Relaxed)),
+    }
 }
 
 /// Sends an `inet_diag_req_v2` for one socket. The answer is ready when the call returns.

@@ -1,8 +1,11 @@
-//! Aborts Gloo, which has no call for that, by shutting down its sockets and no others.
+//! What Gloo has no call for: refusing a connection, and aborting.
 //!
-//! Each engine's Gloo has one epoll instance. Its listener and all its connections are registered
-//! there, and `/proc` lists them.
+//! It is aborted by shutting down its sockets and no others. Each engine's Gloo has one epoll
+//! instance. Its listener and all its connections are registered there, and `/proc` lists them.
 #![allow(unsafe_code)]
+
+pub(crate) mod admission;
+mod imports;
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -24,6 +27,13 @@ impl Sockets {
             started,
             listeners().find(|(_, inode)| !known.contains(inode)).map(|(epoll, _)| Self(epoll)),
         )
+    }
+
+    /// Warns if anyone may connect to it.
+    pub fn check_admission(&self) {
+        if !admission::install() {
+            tracing::warn!("this jaxlib's Gloo cannot be made to refuse other users and machines");
+        }
     }
 
     /// Has its connections break when the other machine has been silent for this long. Two workers

@@ -170,6 +170,8 @@ impl CoordinationService for Service {
         request: Request<proto::InsertRequest>,
     ) -> Result<Response<proto::InsertResponse>, Status> {
         let proto::Entry { key, value } = request.into_inner().kv.unwrap_or_default();
+        let refreshed = crate::gloo::admission::refresh(&self.setup.uplink).await;
+        refreshed.map_err(|error| Status::aborted(&*error.message))?;
         self.ask(&key, |epoch, key| ControllerRequest::Put(epoch, key, value)).await?;
         Ok(Response::new(proto::InsertResponse {}))
     }
