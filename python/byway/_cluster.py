@@ -82,7 +82,7 @@ def start(
     workers: int = 1,
     devices_per_worker: int | None = None,
     *,
-    slices: int = 1,
+    slices: int | None = None,
     platform: str = "cpu",
     worker_env: Mapping[str, str] | None = None,
     worker_import: str | Iterable[str] = (),

@@ -101,6 +101,16 @@ def test_a_frozen_worker_is_ended_and_a_lost_nodes_worker_moves(nodes):
     nodes.remove_node(spare)
 
 
+def test_the_workers_of_a_node_have_consecutive_slots(nodes):
+    spare = nodes.add_node(num_cpus=2, **NODE)
+    flags = ["--ray", "--ray-strategy=SPREAD"]
+    with byway_up(workers=4, devices=1, flags=flags) as up:
+        actors = [psutil.Process(worker["pid"]).parent() for worker in up.status()["workers"]]
+        raylets = [actor.ppid() for actor in actors]
+        assert raylets[0] == raylets[1] != raylets[2] == raylets[3]
+    nodes.remove_node(spare)
+
+
 def test_workers_get_the_gpus_that_ray_assigns(tmp_path):
     with byway.start(2, 2, platform="cuda", ray=True, worker_env=simulated_gpus(tmp_path)):
         assert [device.platform for device in jax.devices()] == ["gpu"] * 4

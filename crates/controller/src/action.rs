@@ -67,6 +67,9 @@ pub enum Feed {
 /// A change in who the workers are.
 #[derive(Debug, Clone)]
 pub enum MembershipChange {
+    /// Before the first welcome, each slot has been given to the process that was in the one named
+    /// here. A slot keeps the number of its incarnation.
+    Renumbered(Vec<WorkerId>),
     /// A process on this host has taken this slot.
     Joined(WorkerId, String),
     /// This worker can take work.

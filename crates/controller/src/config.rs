@@ -9,8 +9,8 @@ use crate::liveness::SILENT_BEATS;
 pub struct Config {
     /// How many workers make the cluster.
     pub workers: u32,
-    /// Into how many equal slices they are grouped.
-    pub slices: u32,
+    /// Into how many equal slices they are grouped, if not as their engines say.
+    pub slices: Option<u32>,
     /// How many workers are reached through one leader, if not the usual number.
     pub team_size: Option<u32>,
     /// A worker that is silent for this long is lost.
@@ -83,11 +83,6 @@ impl Config {
     /// they can say which worker is to blame.
     pub fn silence_timeout(&self) -> Duration {
         (3 * self.heartbeat_timeout).max(Duration::from_secs(10))
-    }
-
-    /// The slice that a worker belongs to.
-    pub fn slice(&self, worker: byway_protocol::WorkerId) -> u32 {
-        worker.0 / (self.workers / self.slices)
     }
 
     pub(crate) fn heartbeat_interval(&self) -> Duration {

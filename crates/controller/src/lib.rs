@@ -32,6 +32,7 @@ mod handles;
 mod interrupt;
 mod liveness;
 mod membership;
+mod numbering;
 mod ops;
 mod parked;
 mod placement;

@@ -9,7 +9,7 @@ use byway_protocol::{
 
 use crate::addresses::WorkerAddress;
 use crate::placement::Placements;
-use crate::{Action, Controller, MembershipChange, RequestId, Response};
+use crate::{Action, Controller, MembershipChange, RequestId, Response, numbering};
 
 /// How many of a lost worker's last lines its error carries.
 const LAST_LINES: usize = 8;
@@ -125,7 +125,24 @@ impl Membership {
         let old = self.slots[worker.index()].registration.as_ref().filter(|_| self.is_fixed);
         new.slot.is_none_or(|slot| slot == worker)
             && new.devices > 0
-            && old.is_none_or(|old| old.devices == new.devices)
+            && old.is_none_or(|old| old.devices == new.devices && self.has_gpus_of(old, new))
+    }
+
+    /// XLA gathers the topology of several workers once, with the ordinal of each GPU in it.
+    fn has_gpus_of(&self, old: &Registration, new: &Registration) -> bool {
+        self.slots.len() == 1 || old.machine.first_gpu == new.machine.first_gpu
+    }
+
+    /// Moves the workers, which fill all slots and have not been welcomed, to their final ones.
+    fn renumber(&mut self) -> Option<Vec<WorkerId>> {
+        let workers = Vec::from_iter(self.slots.iter().flat_map(|slot| &slot.registration));
+        let order = numbering::by_machine(&workers)?;
+        let take = |slot: &mut Slot| (slot.registration.take(), slot.address.take());
+        let mut left = Vec::from_iter(self.slots.iter_mut().map(take));
+        for (slot, from) in self.slots.iter_mut().zip(&order) {
+            (slot.registration, slot.address) = std::mem::take(&mut left[from.index()]);
+        }
+        Some(order)
     }
 
     fn choose_slot(&self, new: &Registration) -> Result<WorkerId> {
@@ -154,7 +171,11 @@ impl Membership {
                 refuse(format!("slot {slot} is not one of the cluster's, 0 to {}", count - 1))
             }
             _ if self.free().any(is_wanted) => {
-                full(format!("no free slot is for a worker with {} devices", new.devices))
+                let gpus = new.machine.first_gpu.map(|first| {
+                    format!(" that begin at GPU {first}: give it the --share of the lost worker")
+                });
+                let (devices, gpus) = (new.devices, gpus.unwrap_or_default());
+                full(format!("no free slot is for a worker with {devices} devices{gpus}"))
             }
             (_, Some(slot)) => full(format!("slot {slot} is not a free one of the {count}")),
             (_, None) => full(format!("the cluster already has all its {count} workers")),
@@ -291,6 +312,8 @@ impl Controller {
         if self.membership.is_fixed {
             self.welcome([worker].into_iter());
         } else if self.membership.free().next().is_none() {
+            let moves = self.membership.renumber().map(MembershipChange::Renumbered);
+            self.actions.extend(moves.map(Action::Membership));
             let counts = self.slots().iter().flat_map(|slot| &slot.registration).map(|r| r.devices);
             self.placements = Placements::new(Topology::new(counts));
             self.membership.is_fixed = true;

@@ -42,6 +42,8 @@ pub struct Machine {
     pub addresses: Vec<IpAddr>,
     /// The user who runs the worker.
     pub user: u32,
+    /// The ordinal of the first of the worker's GPUs, among those that it sees.
+    pub first_gpu: Option<u32>,
 }
 
 /// Who may connect to the ports that a worker's collectives listen on.

@@ -26,6 +26,7 @@ pub struct Jaxlib {
     module: &'static str,
     name: String,
     devices: u32,
+    first_gpu: Option<u32>,
 }
 
 /// A worker's place in the cluster, and its way to the controller, for the Python side.
@@ -72,7 +73,9 @@ impl Jaxlib {
         let args = (platform, devices, (share.index, share.count));
         let (name, devices) =
             with_python(|py| py.import(module)?.call_method1("load", args)?.extract())?;
-        Ok(Self { module, name, devices })
+        let is_gpu = ["cuda", "gpu", "rocm"].contains(&platform);
+        let first_gpu = is_gpu.then(|| share.index.saturating_mul(devices));
+        Ok(Self { module, name, devices, first_gpu })
     }
 }
 
@@ -83,6 +86,10 @@ impl Platform for Jaxlib {
 
     fn device_count(&self) -> u32 {
         self.devices
+    }
+
+    fn first_gpu(&self) -> Option<u32> {
+        self.first_gpu
     }
 
     fn keeps_engine(&self) -> bool {

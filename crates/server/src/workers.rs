@@ -45,7 +45,9 @@ pub async fn serve(driver: &Driver, stream: Stream) {
         Err(error) = read_reports(driver, worker, &mut inbox) => error,
     };
     let _ = timeout(CAUSE_TIMEOUT, dismissed).await;
-    driver.handle(Event::Disconnected(worker, error.to_string()));
+    driver.update(|core| {
+        core.handle(Event::Disconnected(core.links.renumbered(worker), error.to_string()))
+    });
 }
 
 /// Hands over all reports that have arrived as one batch.
@@ -53,6 +55,7 @@ async fn read_reports(driver: &Driver, worker: Incarnation, inbox: &mut Inbox) -
     loop {
         let mut next = Some(inbox.next().await?);
         driver.update(|core| {
+            let worker = core.links.renumbered(worker);
             while let Some(Frame { message, payload }) = next.take()
                 && core.take_report(worker, message, payload)
                 && inbox.has_frame()

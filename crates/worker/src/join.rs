@@ -78,6 +78,7 @@ async fn register(
             boot_id: std::fs::read_to_string(BOOT_ID).unwrap_or_default(),
             addresses: interface_addresses().map(|(_, ip)| ip).collect(),
             user: nix::unistd::geteuid().as_raw(),
+            first_gpu: platform.first_gpu(),
         },
     });
     Ok((inbox, outbox))

@@ -62,21 +62,27 @@ def _start(plan: Plan, supervisors: list[Any]) -> list[Any]:
     nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
     actor: Any = ray.remote(Supervisor)
     running, totals, seen = [], Counter(nodes.values()), Counter[str]()
-    for slot in range(plan.workers):
+    for slot, index in enumerate(by_node(nodes)):
         supervisor = actor.options(
             num_cpus=bundle.get("CPU", 0),
             num_gpus=bundle.get("GPU", 0),
             max_restarts=-1 if plan.max_restarts else 0,
             max_task_retries=-1 if plan.max_restarts else 0,
             max_concurrency=2,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, slot),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
         ).remote(plan, slot)
         # Ray shows a worker only its own GPUs, but does not divide a node's memory.
-        share = (0, 1) if plan.gpus else (seen[nodes[slot]], totals[nodes[slot]])
-        seen[nodes[slot]] += 1
+        share = (0, 1) if plan.gpus else (seen[nodes[index]], totals[nodes[index]])
+        seen[nodes[index]] += 1
         supervisors.append(supervisor)
         running.append(supervisor.keep.remote(share))
     return running
+
+
+def by_node(nodes: dict[int, str]) -> list[int]:
+    """The bundle for each slot, given the node of each bundle. A node's slots are consecutive."""
+    first = {node: index for index, node in sorted(nodes.items(), reverse=True)}
+    return sorted(nodes, key=lambda index: (first[nodes[index]], index))
 
 
 def _own_address() -> str:

@@ -25,13 +25,14 @@ from byway._worker.shards import Lease, Spec
 # An aborted launch that has not ended after so many seconds blocks its devices for good.
 ABORT_SECONDS = 60.0
 
-# Those that tell a program what it is compiled for. The others differ from device to device.
+# Those that tell a program what it is compiled for, and where. The others differ within a worker.
 _ATTRIBUTES = (
     "compute_capability",
     "core_count",
     "device_memory_bytes_limit",
     "device_vendor",
     "shared_memory_per_block_optin",
+    "slice_index",
 )
 
 _name = ""

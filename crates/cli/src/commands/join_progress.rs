@@ -38,6 +38,9 @@ pub async fn report(server: &Server, workers: u32) {
             (Ok(Ok(MembershipChange::Lost { worker, .. })), Some(missing)) => {
                 say(format_args!("byway: worker {worker} has left; {missing}"))
             }
+            (Ok(Ok(MembershipChange::Renumbered(_))), _) => {
+                say(format_args!("byway: the workers have been renumbered by host"))
+            }
             (Err(_), Some(missing)) => say(format_args!("byway: still {missing}")),
             _ => {}
         }

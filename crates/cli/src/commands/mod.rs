@@ -105,9 +105,8 @@ mod tests {
         let flags = flags_for_up(&Cli::command().get_matches_from(line.split_whitespace()));
         let has = |flag: &str| flags.iter().any(|given| given == flag);
         assert!(has("--workers=2") && has("--worker-env=A=1") && has("--worker-env=B=2"));
-        assert!(
-            has("--slurm=~/.cache/byway/slurm") && has("--grace-period=5s") && has("--slices=1")
-        );
+        assert!(has("--slurm=~/.cache/byway/slurm") && has("--grace-period=5s"));
+        assert!(has("--platform=cpu") && !has("--slices=3"));
         assert!(!has("--credentials=file") && !has("--worker-import=kernels"));
     }
 }

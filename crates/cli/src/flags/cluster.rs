@@ -21,9 +21,9 @@ pub struct Cluster {
     /// How many devices each worker has [default: 1, or an equal share of the machine's GPUs]
     #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..=MAX_DEVICES))]
     pub devices_per_worker: Option<u32>,
-    /// Into how many equal slices the workers are grouped
-    #[arg(long, value_name = "S", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
-    pub slices: u32,
+    /// Into how many equal slices the workers are grouped [default: 1, or one for each host of GPUs]
+    #[arg(long, value_name = "S", value_parser = value_parser!(u32).range(1..))]
+    pub slices: Option<u32>,
     /// The kind of device: cpu, cuda, or the name or path of another PJRT plugin
     #[arg(long, default_value = "cpu")]
     pub platform: String,
@@ -83,9 +83,9 @@ pub enum Recovery {
 
 impl Cluster {
     pub fn check(&self) -> Result<()> {
-        let Self { workers, slices, .. } = self;
+        let (workers, slices) = (self.workers, self.slices.unwrap_or(1));
         ensure!(
-            workers.is_multiple_of(*slices),
+            workers.is_multiple_of(slices),
             "--slices {slices} does not divide --workers {workers}"
         );
         Ok(())

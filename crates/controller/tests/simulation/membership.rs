@@ -184,6 +184,17 @@ impl World {
     pub fn note_change(&mut self, change: MembershipChange) {
         match change {
             MembershipChange::Joined(worker, _) => assert!(self.slots[worker.index()].is_some()),
+            MembershipChange::Renumbered(order) => {
+                assert_eq!(self.fabric.topology.device_count(), 0, "renumbered after a welcome");
+                let ids = Vec::from_iter(self.processes().map(|process| process.id));
+                let mut old = std::mem::take(&mut self.slots);
+                for (id, from) in ids.into_iter().zip(order) {
+                    let process = old[from.index()].take().expect("a worker was moved twice");
+                    assert!(process.registration.slot.is_none(), "moved from a chosen slot");
+                    self.slots.push(Some(Process { id, ..process }));
+                }
+                assert!(self.processes().map(|process| &process.registration.host).is_sorted());
+            }
             MembershipChange::Up(worker) => {
                 assert!(self.slots[worker.index()].as_ref().is_some_and(|process| process.is_up))
             }

@@ -67,7 +67,7 @@ pub fn draw_config(rng: &mut Rng, defect: Option<Defect>) -> Config {
             ..Default::default()
         },
         workers: rng.u32(1..=5),
-        slices: 1,
+        slices: None,
         team_size: [None, Some(2), Some(3), Some(5)][rng.usize(..4)],
         heartbeat_timeout,
         stall_warning: 3 * HEARTBEAT_INTERVAL,

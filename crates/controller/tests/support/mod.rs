@@ -41,7 +41,7 @@ impl Cluster {
         let mut config = Config {
             recovery: Default::default(),
             workers,
-            slices: 1,
+            slices: None,
             team_size: None,
             heartbeat_timeout: Duration::from_secs(10),
             stall_warning: Duration::from_secs(60),

@@ -61,7 +61,7 @@ impl Cluster {
         let cluster = Config {
             recovery: Default::default(),
             workers: 2,
-            slices: 1,
+            slices: None,
             team_size: None,
             heartbeat_timeout: hour,
             stall_warning: hour,

@@ -202,6 +202,9 @@ impl Core {
             self.counters.note_loss(error);
             self.logs.note_loss(*worker, *pid, cause);
         }
+        if let MembershipChange::Renumbered(order) = &change {
+            self.links.renumber(order);
+        }
         self.membership.announce(change, &self.controller);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use byway_controller::{Activity, Config};
+use byway_controller::Activity;
 use byway_protocol::{
     ClientStatus, ControllerStatus, Stats, Status, VERSION, WorkerId, WorkerRequest, WorkerStatus,
     decode,
@@ -36,7 +36,7 @@ impl Observer {
     }
 
     fn describe(&self, core: &Core) -> Status {
-        let (config, counters) = (&self.driver.options().cluster, &core.counters);
+        let counters = &core.counters;
         let controller = ControllerStatus {
             pid: std::process::id(),
             version: VERSION.into(),
@@ -48,7 +48,7 @@ impl Observer {
             trace: self.tracer.status(),
         };
         let activity = (0..).map(WorkerId).zip(core.controller().activity());
-        let workers = activity.map(|(id, activity)| worker(core, config, id, activity)).collect();
+        let workers = activity.map(|(id, activity)| worker(core, id, activity)).collect();
         let mut clients = Vec::from_iter(core.sessions.iter().map(|(id, session)| {
             let size = core.controller().session_size(id);
             ClientStatus {
@@ -68,7 +68,7 @@ impl Observer {
     }
 }
 
-fn worker(core: &Core, config: &Config, id: WorkerId, activity: Activity) -> WorkerStatus {
+fn worker(core: &Core, id: WorkerId, activity: Activity) -> WorkerStatus {
     let (controller, ops) = (core.controller(), core.counters.ops(id));
     let (slot, topology) = (&controller.slots()[id.index()], controller.topology());
     let stats = core.links.find(id).map(|(_, link)| link.stats.clone()).unwrap_or_default();
@@ -80,7 +80,7 @@ fn worker(core: &Core, config: &Config, id: WorkerId, activity: Activity) -> Wor
         failure_domain: slot.registration.as_ref().map(|joined| joined.failure_domain.clone()),
         address: slot.address().map(|address| address.to_string()),
         leader: controller.leader(id),
-        slice: config.slice(id),
+        slice: controller.slice(id),
         state: slot.state,
         incarnation: slot.incarnation,
         device_ids: if has_devices { topology.devices(id).collect() } else { Vec::new() },

@@ -13,6 +13,8 @@ use tokio::sync::oneshot;
 pub struct Links {
     /// By slot, each with the number of its incarnation.
     links: Vec<Option<(u64, Link)>>,
+    /// By the slot that it joined in, each process that was renumbered: as it was, and as it is.
+    moved: Vec<Option<(Incarnation, Incarnation)>>,
     last_request: u64,
     frame: Vec<u8>,
 }
@@ -68,11 +70,30 @@ impl Link {
 
 impl Links {
     pub fn new(workers: u32) -> Self {
-        Self { links: (0..workers).map(|_| None).collect(), last_request: 0, frame: Vec::new() }
+        let (links, moved) = ((0..workers).map(|_| None).collect(), vec![None; workers as usize]);
+        Self { links, moved, last_request: 0, frame: Vec::new() }
     }
 
     pub fn add(&mut self, of: Incarnation, link: Link) {
         self.links[of.worker.index()] = Some((of.number, link));
+    }
+
+    /// Gives each slot the link of the one that is named for it.
+    pub fn renumber(&mut self, order: &[WorkerId]) {
+        let of = |worker| self.find(worker).expect("all slots are taken").0;
+        let places = Vec::from_iter((0..order.len() as u32).map(WorkerId).map(of));
+        let mut old = std::mem::take(&mut self.links);
+        for (&to, from) in places.iter().zip(order) {
+            self.moved[from.index()] = Some((places[from.index()], to));
+            self.links.push(old[from.index()].take().map(|(_, link)| (to.number, link)));
+        }
+    }
+
+    /// What has become of the process that joined as this incarnation.
+    pub fn renumbered(&self, joined: Incarnation) -> Incarnation {
+        self.moved[joined.worker.index()]
+            .filter(|(from, _)| *from == joined)
+            .map_or(joined, |m| m.1)
     }
 
     /// Closes a worker's connection, and fails the requests that it has not answered.

@@ -9,7 +9,6 @@ use byway_protocol::DeviceInfo;
 use tokio::sync::{broadcast, watch};
 
 pub struct Membership {
-    config: Config,
     changes: broadcast::Sender<MembershipChange>,
     /// How often a worker has come up or been lost, and whether all are up.
     summary: watch::Sender<(u64, bool)>,
@@ -22,7 +21,7 @@ impl Membership {
     pub fn new(config: Config) -> Self {
         let changes = broadcast::Sender::new(4 * config.workers as usize + 1);
         let (summary, cluster) = Default::default();
-        Self { config, changes, summary, cluster, expects_losses: false }
+        Self { changes, summary, cluster, expects_losses: false }
     }
 
     pub fn subscribe(&self) -> broadcast::Receiver<MembershipChange> {
@@ -52,9 +51,9 @@ impl Membership {
 
     pub fn announce(&mut self, change: MembershipChange, controller: &Controller) {
         match &change {
-            MembershipChange::Joined(..) => {}
+            MembershipChange::Joined(..) | MembershipChange::Renumbered(_) => {}
             MembershipChange::Formed => {
-                self.cluster.send_replace(Some(Arc::new(self.describe(controller))));
+                self.cluster.send_replace(Some(Arc::new(Self::describe(controller))));
             }
             MembershipChange::Up(_) | MembershipChange::Lost { .. } => {
                 let is_whole = controller.up_workers().count() == controller.slots().len();
@@ -70,11 +69,11 @@ impl Membership {
     }
 
     /// The cluster as clients see it.
-    fn describe(&self, controller: &Controller) -> Cluster {
+    fn describe(controller: &Controller) -> Cluster {
         let info = |slot: usize| controller.slots()[slot].info.clone().expect("it has been up");
         let (topology, mut devices) = (controller.topology(), Vec::new());
         for worker in topology.workers() {
-            let (kind, slice) = (info(worker.index()).kind, self.config.slice(worker));
+            let (kind, slice) = (info(worker.index()).kind, controller.slice(worker));
             let device = |id| Device { id: DeviceId(id), kind: kind.clone(), worker, slice };
             devices.extend(topology.devices(worker).map(device));
         }

@@ -27,6 +27,11 @@ pub trait Platform: Send + Sync {
     /// How many devices its engines have on this worker.
     fn device_count(&self) -> u32;
 
+    /// The ordinal of the first of those devices, if they are GPUs.
+    fn first_gpu(&self) -> Option<u32> {
+        None
+    }
+
     /// Whether one engine lasts through all epochs. If not, each epoch has a new one.
     fn keeps_engine(&self) -> bool;
 
