@@ -19,6 +19,8 @@ ARG PACKAGES="flax optax orbax-checkpoint tqdm"
 COPY --from=build /wheels /wheels
 RUN pip install --no-cache-dir /wheels/*.whl "$JAX" $PACKAGES \
     && useradd --create-home --uid 1000 byway
+# GKE mounts the GPU's driver there, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY examples /home/byway/examples
 USER 1000
 WORKDIR /home/byway

@@ -49,6 +49,9 @@ spec:
       - action: Ignore
         onPodConditions:
           - {type: DisruptionTarget, status: "True"}
+      # So does a script that has saved and left because one of its workers was preempted.
+      - action: Ignore
+        onExitCodes: {containerName: script, operator: In, values: [143]}
   template:
     metadata:
       labels: {app: byway, role: head}
@@ -115,7 +118,7 @@ spec:
       containers:
         - name: worker
           image: byway
-          # For GPUs, give --platform=cuda in place of --devices, and nvidia.com/gpu among the limits.
+          # kubernetes-gpu.yaml changes the arguments and the limits for GPUs.
           args: [worker, --join=byway-head:29000, --slot=$(SLOT), --devices=2]
           env:
             - {name: BYWAY_CREDENTIALS, value: /secret/credentials}

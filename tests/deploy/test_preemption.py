@@ -5,7 +5,19 @@ import os
 import signal
 import subprocess
 
-from harness import BYWAY, Up, background, byway_command, byway_run, byway_up, code, is_gone, pids
+from harness import (
+    BYWAY,
+    Up,
+    background,
+    byway_command,
+    byway_run,
+    byway_up,
+    code,
+    eventually,
+    is_gone,
+    pids,
+)
+from relay import Relay
 
 TRAINING = """
     import itertools, json, os, sys, time
@@ -72,6 +84,31 @@ def test_a_signalled_worker_warns_the_script_and_stays_until_it_has_left():
             assert "the clients have 300 s" in next(line for line in head.stderr if "TERM" in line)
             script.stdin.close()
             assert (script.wait(), worker.wait(), head.wait()) == (0, 0, 0)
+
+
+def test_a_signalled_worker_waits_for_the_clients_without_troubling_the_other_workers():
+    # Without heartbeats, nothing else is sent to a worker.
+    flags = "--listen=127.0.0.1:0", "--workers=2", "--heartbeat-timeout=36000"
+    script = "import jax; print(jax.device_count(), flush=True); input()"
+    with background([BYWAY, "controller", *flags], stderr=subprocess.PIPE) as head:
+        address = head.stderr.readline().split()[3]
+        with (
+            Relay(address) as own,
+            Relay(address) as other,
+            background(
+                [BYWAY, "worker", f"--join={own.address}"], stderr=subprocess.PIPE
+            ) as worker,
+            background([BYWAY, "worker", f"--join={other.address}"]),
+            background(Up(head).command(code(script))) as client,
+        ):
+            assert client.stdout.readline() == "2\n"
+            worker.terminate()
+            assert "the clients have" in next(line for line in worker.stderr if "TERM" in line)
+            polls, asked = own.writes["up"], other.writes["down"]
+            eventually(lambda: own.writes["up"] >= polls + 12)
+            assert other.writes["down"] - asked <= 1
+            client.communicate("\n")
+            assert worker.wait() == 0
 
 
 def test_the_grace_period_ends_a_cluster_and_a_script_that_stay():

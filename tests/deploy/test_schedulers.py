@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import os
+import signal
 import subprocess
 import sys
 
@@ -9,6 +11,7 @@ import kubernetes_validate
 import pytest
 import yaml
 from byway._schedulers import slurm
+from byway._schedulers.plan import SchedulerError
 from harness import BYWAY, ROOT, background, code, run
 
 MANIFEST = list(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))
@@ -68,23 +71,79 @@ def test_bad_flags_name_the_cause(args, variables, message):
     assert done.returncode in (1, 2) and message in done.stderr
 
 
+def test_a_first_task_with_one_cpu_says_so(tmp_path):
+    cpu, *others = os.sched_getaffinity(0)
+    command = [BYWAY, "run", f"--slurm={tmp_path}", "--controller-host=127.0.0.1", "--"]
+    command += [sys.executable, *code("import jax; jax.devices()")]
+    done = run(["taskset", "--cpu-list", cpu, *command], env=task(0, 1))
+    assert ("give srun --cpus-per-task" in done.stderr) == (os.cpu_count() > 1)
+    assert not others or run(command, env=task(0, 1)).stderr == ""
+
+
+@pytest.fixture
+def share(monkeypatch, tmp_path):
+    """The share of a node's second task, given the GPUs of each of its tasks."""
+
+    def find(lists, gpus=1, variable="SLURM_STEP_GPUS"):
+        layout = {"STEP_TASKS_PER_NODE": f"3(x2),{len(lists)}", "NODEID": "2", "LOCALID": "1"}
+        for name, value in layout.items():
+            monkeypatch.setenv(f"SLURM_{name}", value)
+        # As under cgroups, where each task's GPUs are counted from 0.
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+        monkeypatch.setenv(variable, lists[1])
+        for number, own in enumerate(lists):
+            if number != 1 and own is not None:
+                (tmp_path / f"2-{number}.gpus").write_text(own)
+        return slurm.share(gpus, tmp_path)
+
+    return find
+
+
+@pytest.mark.parametrize("variable", ["SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES"])
 @pytest.mark.parametrize(
-    ("variables", "gpus", "share"),
+    ("lists", "gpus", "expected"),
     [
-        ({}, 1, (1, 4)),
-        ({"SLURM_NODEID": "3"}, 1, (1, 2)),
-        ({"SLURM_GPUS_PER_TASK": "1"}, 1, (0, 1)),
-        ({"SLURM_TRES_PER_TASK": "cpu=8,gres/gpu=1"}, 1, (0, 1)),
-        ({"SLURM_TRES_PER_TASK": "cpu=8"}, 1, (1, 4)),
-        ({"SLURM_GPUS_PER_TASK": "1", "SLURM_GPU_BIND": "none"}, 1, (1, 4)),
-        ({"SLURM_GPUS_PER_TASK": "1"}, 0, (1, 4)),
+        (["0,1,2,3"] * 4, 1, (1, 4)),
+        (["0,1"] * 2, 1, (1, 2)),
+        (["0", "1", "2", "3"], 1, (0, 1)),
+        (["0,1", "0,1", "2,3", "2,3"], 1, (1, 2)),
+        (["0,1", "2,3", "0,1", "2,3"], 1, (0, 2)),
+        (["0", "1", "2", "3"], 0, (1, 4)),
     ],
 )
-def test_a_task_finds_its_share_of_its_node(monkeypatch, variables, gpus, share):
-    layout = {"SLURM_STEP_TASKS_PER_NODE": "4(x3),2", "SLURM_NODEID": "2", "SLURM_LOCALID": "1"}
-    for name, value in (layout | variables).items():
-        monkeypatch.setenv(name, value)
-    assert slurm.share(gpus) == share
+def test_a_task_finds_its_share_of_its_node(share, lists, gpus, expected, variable):
+    assert share(lists, gpus, variable) == expected
+
+
+@pytest.mark.parametrize(
+    ("lists", "message"),
+    [(["0,1", "1,2"], "GPUs 1,2 and 0,1, which overlap"), (["0", "1", None], "have not started")],
+)
+def test_a_task_that_cannot_find_its_share_says_why(share, lists, message):
+    with pytest.raises(SchedulerError, match=message):
+        share(lists)
+
+
+def test_a_script_that_leaves_at_a_preemption_does_not_count_against_the_job():
+    (job,) = (part["spec"] for part in MANIFEST if part["kind"] == "Job")
+    (script,) = job["template"]["spec"]["containers"]
+    left = {"containerName": script["name"], "operator": "In", "values": [128 + signal.SIGTERM]}
+    assert {"action": "Ignore", "onExitCodes": left} in job["podFailurePolicy"]["rules"]
+
+
+def test_the_patch_for_gpus_fits_the_manifest_and_the_image_finds_the_driver(tmp_path):
+    patch = yaml.safe_load((ROOT / "deploy/kubernetes-gpu.yaml").read_text())
+    workers = copy.deepcopy(MANIFEST[-1])
+    (old,), (new,) = (part["spec"]["template"]["spec"]["containers"] for part in (workers, patch))
+    assert new["name"] == old["name"] and new["args"][:-1] == old["args"][:-1]
+    assert new["resources"]["limits"].keys() == {"nvidia.com/gpu", *old["resources"]["limits"]}
+    old |= new
+    kubernetes_validate.validate(workers, "1.33", strict=True)
+    args = [arg.replace("$(SLOT)", "1") for arg in new["args"]]
+    done = run([BYWAY, *args], env={"BYWAY_CREDENTIALS": str(tmp_path / "none")}, check=False)
+    assert done.returncode == 1 and str(tmp_path / "none") in done.stderr
+    image = (ROOT / "deploy/Dockerfile").read_text().rpartition("\nFROM ")[2]
+    assert "ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in image.splitlines()
 
 
 def test_the_manifest_fits_the_schema_of_kubernetes():

@@ -9,7 +9,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import BYWAY, ROOT, eventually, run
+from harness import BYWAY, ROOT, code, eventually, run
+from plugins import simulated_gpus
 
 from benchmarks import isolation
 
@@ -27,7 +28,9 @@ AuthType=auth/none
 CredType=cred/none
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
+GresTypes=gpu
 SlurmdParameters=config_overrides
 CommunicationParameters=NoInAddrAny
 StateSaveLocation={folder}
@@ -36,9 +39,14 @@ SlurmctldPidFile={folder}/controller.pid
 SlurmdPidFile={folder}/%n.pid
 SlurmctldLogFile={folder}/controller.log
 SlurmdLogFile={folder}/%n.log
-NodeName=node[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-17002] CPUs=2
+NodeName=node[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-17002] {resources}
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
+
+RESOURCES = "CPUs=4 RealMemory=1000 Gres=gpu:4"
+
+# Slurm only wants a device file for each GPU.
+GPUS = "".join(f"Name=gpu File=/dev/{name}\n" for name in ("null", "zero", "full", "random"))
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +58,9 @@ def slurm(tmp_path_factory):
     # Slurm's lookups find nothing on a machine whose only address is 127.0.0.1.
     run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"])
     folder = tmp_path_factory.mktemp("slurm")
-    (folder / "slurm.conf").write_text(CONFIGURATION.format(user=getpass.getuser(), folder=folder))
+    settings = CONFIGURATION.format(user=getpass.getuser(), folder=folder, resources=RESOURCES)
+    (folder / "slurm.conf").write_text(settings)
+    (folder / "gres.conf").write_text(GPUS)
     variables = {"SLURM_CONF": str(folder / "slurm.conf"), "HOME": str(folder)}
     variables["PATH"] = f"{Path(BYWAY).parent}:{os.environ['PATH']}"
     with contextlib.ExitStack() as stack:
@@ -72,12 +82,38 @@ def test_four_tasks_on_two_nodes_are_one_cluster(slurm):
     assert (done.stdout, done.stderr) == ("4 [0 1 4 9]\n", "")
 
 
+@pytest.mark.parametrize(
+    "binding",
+    [
+        "--gpus-per-task=1",
+        "--gpus=4",
+        "--gpus=4 --gpu-bind=closest",
+        "--gpus=4 --gpu-bind=mask_gpu:0x3,0x3,0xc,0xc",
+    ],
+)
+def test_no_two_workers_of_a_node_claim_the_same_gpus(slurm, tmp_path, binding):
+    script = """
+        import byway, jax, psutil
+        jax.devices()
+        for worker in byway.status()["workers"]:
+            process = psutil.Process(worker["pid"])
+            (share,) = (flag for flag in process.cmdline() if flag.startswith("--share="))
+            visible = process.environ()["CUDA_VISIBLE_DEVICES"].split(",")
+            print(visible[int(share.removeprefix("--share=").partition("/")[0])])
+    """
+    flags = [f"--worker-env={name}={value}" for name, value in simulated_gpus(tmp_path).items()]
+    flags += ["--slurm", "--platform=cuda", "--devices-per-worker=1"]
+    command = ["srun", "-N1", "-n4", *binding.split(), "byway", "run", *flags, "python"]
+    assert sorted(run([*command, *code(script)], 300, slurm).stdout.split()) == ["0", "1", "2", "3"]
+
+
 def test_the_batch_script_saves_at_sigterm_and_resumes(slurm, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     batch = ["sbatch", "--parsable", "--output=log", ROOT / "deploy/slurm.sbatch"]
     job = run([*batch, "--steps=100000", "--save-every=5"], env=slurm, cwd=tmp_path).stdout.strip()
     try:
         eventually(lambda: any(tmp_path.glob("demo/*0")), 400)
+        assert "cpu=8,mem=2000M" in run(["scontrol", "show", "step", f"{job}.0"], env=slurm).stdout
         run(["scancel", "--signal=TERM", job], env=slurm)
         eventually(lambda: not run(["squeue", "--noheader"], env=slurm).stdout, 120)
     finally:

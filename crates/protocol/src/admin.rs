@@ -15,6 +15,8 @@ use crate::{CallbackQueueId, LogRequest, Output};
 pub enum AdminRequest {
     /// Gives the [`Status`](crate::Status).
     Status,
+    /// Gives the number of JAX clients. Unlike the status, it asks nothing of the workers.
+    CountClients,
     /// Gives the name of the platform, once the cluster has formed.
     Platform,
     /// Gives the JSON that lists the tensors of the safetensors model at this location.

@@ -20,11 +20,12 @@ from byway._schedulers.plan import Losses, Plan, Report, SchedulerError
 from byway._schedulers.supervisor import Supervisor
 
 _PLAN, _ENDED = "plan.json", "ended"
-_SEEN, _FAILURE = ".seen", ".failure"
+_SEEN, _FAILURE, _GPUS = ".seen", ".failure", ".gpus"
 _POLL_SECONDS = 0.25
 
-# With one of these, Slurm shows each task only its own GPUs.
-_GPU_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_GPU_BIND")
+# Slurm names a task's GPUs in the first of these by their ids on the node. The others may count
+# from 0 in every task, or be all that a site sets.
+_GPU_LISTS = ("SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 def place(plan: Plan, losses: Losses, report: Report) -> None:
@@ -40,6 +41,12 @@ def place(plan: Plan, losses: Losses, report: Report) -> None:
         _publish(folder / _PLAN, json.dumps(dataclasses.asdict(plan)))
     except OSError as error:
         raise SchedulerError(f"cannot write to {folder}: {error.strerror}") from None
+    if len(os.sched_getaffinity(0)) == 1 < (os.cpu_count() or 1):
+        print(
+            "byway: the script, the controller and a worker share one CPU: "
+            "give srun --cpus-per-task",
+            file=sys.stderr,
+        )
     supervisor = _supervisor(plan)
     own = threading.Thread(target=_keep, args=(supervisor, plan, folder), daemon=True)
     own.start()
@@ -74,16 +81,35 @@ def serve(base: Path, timeout: float) -> int:
     return 0 if _keep(_supervisor(plan), plan, folder) else 1
 
 
-def share(gpus: int) -> tuple[int, int]:
-    """This task's place among those on its node."""
-    binding = " ".join(os.environ.get(f"SLURM_TRES_{name}", "") for name in ("PER_TASK", "BIND"))
-    is_bound = "gpu" in binding or any(map(os.environ.get, _GPU_BINDINGS))
-    is_unbound = "none" in (os.environ.get("SLURM_GPU_BIND"), binding.rpartition("gpu:")[2])
-    if gpus and is_bound and not is_unbound:
-        return 0, 1
+def share(gpus: int, folder: Path) -> tuple[int, int]:
+    """This task's place among those on its node, or with GPUs among those that see the same ones.
+
+    Slurm's options do not tell which those are: `--gpu-bind=closest`, for one, may give each task
+    its own GPUs or several tasks the same. So the tasks of a node compare what they were given.
+    """
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])
     counts = [int(count) for count, times in runs for _ in range(int(times or 1))]
-    return int(os.environ["SLURM_LOCALID"]), counts[int(os.environ["SLURM_NODEID"])]
+    node, task = int(os.environ["SLURM_NODEID"]), int(os.environ["SLURM_LOCALID"])
+    if not gpus or counts[node] == 1:
+        return task, counts[node]
+    files = [folder / f"{node}-{number}{_GPUS}" for number in range(counts[node])]
+    try:
+        _publish(files[task], next(filter(None, map(os.environ.get, _GPU_LISTS)), ""))
+        while missing := {file.name for file in files} - set(names := os.listdir(folder)):
+            if _PLAN not in names:
+                raise SchedulerError(f"{len(missing)} of this node's tasks have not started")
+            time.sleep(_POLL_SECONDS)
+        lists = [set(file.read_text().split(",")) for file in files]
+    except OSError as error:
+        raise SchedulerError(f"cannot use {folder}: {error.strerror}") from None
+    own = lists[task]
+    for other in lists:
+        if other != own and other & own:
+            raise SchedulerError(
+                f"two tasks on {os.uname().nodename} have the GPUs {','.join(sorted(own))} and "
+                f"{','.join(sorted(other))}, which overlap: use --gpus-per-task or --gpu-bind=none"
+            )
+    return lists[:task].count(own), lists.count(own)
 
 
 def _folder(base: Path) -> Path:
@@ -128,7 +154,7 @@ def _supervisor(plan: Plan) -> Supervisor:
 
 def _keep(supervisor: Supervisor, plan: Plan, folder: Path) -> bool:
     try:
-        supervisor.keep(share(plan.gpus))
+        supervisor.keep(share(plan.gpus, folder))
     except SchedulerError as error:
         # A short script may have ended before this task reached the controller.
         with suppress(OSError):

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Result;
-use byway_protocol::{AdminRequest, Status};
+use byway_protocol::AdminRequest;
 use byway_server::Server;
 use byway_transport::AdminClient;
 use byway_worker::{End, Features, Options, Platform};
@@ -75,14 +75,20 @@ impl Grace {
         let is_caught = !is_ignored(libc::SIGTERM);
         let mut terminate = is_caught.then(|| signal(SignalKind::terminate())).transpose()?;
         let (controller, credentials) = (options.controller.clone(), options.credentials.clone());
-        let has_clients = async || {
-            let mut client = AdminClient::connect(&controller, credentials.as_ref()).await.ok()?;
-            client.call::<Status>(&AdminRequest::Status).await.ok()?.clients.first().map(drop)
-        };
         let preempted = async {
             terminate.as_mut()?.recv().await;
             is_preempted.store(true, Relaxed);
-            self.drain(async || has_clients().await.is_some()).await;
+            let mut link = None;
+            let mut count_clients = async || {
+                let client = match &mut link {
+                    Some(client) => client,
+                    None => {
+                        link.insert(AdminClient::connect(&controller, credentials.as_ref()).await?)
+                    }
+                };
+                client.call::<usize>(&AdminRequest::CountClients).await
+            };
+            self.drain(async || count_clients().await.is_ok_and(|count| count > 0)).await;
             Some(())
         };
         Ok(tokio::select! {
@@ -94,7 +100,7 @@ impl Grace {
     }
 
     /// Waits until there are no clients, or the period is over.
-    async fn drain(self, has_clients: impl AsyncFn() -> bool) {
+    async fn drain(self, mut has_clients: impl AsyncFnMut() -> bool) {
         let period = self.grace_period.unwrap_or(USUAL);
         let wait = async {
             if has_clients().await {
