@@ -31,6 +31,9 @@ class Cluster:
         tunnel: str | None = None,
     ) -> None:
         global _current
+        # Under `byway run` this installs the patches, which must not find `backend` half imported.
+        import jax  # noqa: F401
+
         from byway._patches import backend
 
         self.address = address
