@@ -249,6 +249,23 @@ def test_gloo_admits_only_the_hosts_that_have_workers(site):
     assert site.status()["errors"] == []
 
 
+def test_the_doctor_names_a_slow_link_and_the_workers_that_cannot_reach_each_other(site):
+    site.form()
+    doctor, node = (BYWAY, "doctor", site.head.ip), site.nodes[1]
+    with site.network.cut(site.nodes[2], site.nodes[:2]):
+        done = site.laptop.run(*doctor, env=site.env, check=False)
+    assert done.returncode == 1 and "--advertise" in done.stdout
+    assert "FAIL  reach: workers 0-1 cannot reach worker 2\n" in done.stdout
+    node.run("sh", "-c", "tc qdisc add dev eth0 root tbf rate 80mbit burst 64k latency 50ms")
+    try:
+        lines = site.laptop.run(*doctor, env=site.env).stdout.splitlines()
+    finally:
+        node.run("tc", "qdisc", "delete", "dev", "eth0", "root")
+    (speed,) = (line for line in lines if line.startswith("warn  speed"))
+    assert speed.endswith("(worker 1 to 2)")
+    assert "ok    collectives: a sum over all devices is right" in lines
+
+
 def test_ipv6_a_worker_beside_the_controller_and_an_advertised_address(site):
     head, (first, second, _) = site.head, site.nodes
     control = "controller", "--listen=::", "--workers=3", HEARTBEAT

@@ -3,6 +3,7 @@
 mod calibration;
 mod checkpoint;
 mod credentials;
+mod doctor;
 mod join_progress;
 mod logs;
 mod profile;
@@ -38,6 +39,8 @@ enum Command {
     Status(status::StatusArgs),
     /// Show what the workers have printed
     Logs(logs::LogsArgs),
+    /// Check this machine, or a cluster and its network
+    Doctor(doctor::DoctorArgs),
     /// Trace a running cluster, for XProf
     Profile(profile::ProfileArgs),
     /// Start only a controller, which waits for workers to join
@@ -74,6 +77,7 @@ pub fn run(args: &[OsString], host: &dyn Host) -> Result<i32> {
         Command::Tunnel(args) => block_on(tunnel::main(args)),
         Command::Calibration(command) => calibration::main(command),
         Command::Checkpoint(command) => checkpoint::main(command),
+        Command::Doctor(args) => doctor::main(args, &host.python()),
         Command::Logs(args) => block_on(logs::main(args)),
         Command::Profile(args) => block_on(profile::main(args)),
         Command::Status(args) => block_on(status::main(args)),

@@ -1,0 +1,1 @@
+"""`byway doctor`. `crates/cli/src/commands/doctor.rs` starts it."""
