@@ -9,7 +9,7 @@ pin = $(RESOLVE) --group $(1) --output-file requirements/$(1).txt $(ARGS)
 
 # The demo shares .venv with `dev`. A client without a GPU needs none of cuDNN's dependencies.
 pins: .venv/.uv
-	set -e; for group in dev tensorflow keras maxtext tunix old-client cuda12 cuda13 uv; do \
+	set -e; for group in dev tensorflow keras maxtext tunix old-client cuda12 cuda13 uv wheel; do \
 		$(call pin,$$group); \
 	done
 	$(call pin,demo) --constraint requirements/dev.txt
