@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from benchmarks import (
+    accelerator,
     calibration,
     calls,
     checkpoints,
@@ -29,6 +30,7 @@ TOPICS: dict[str, Callable[[int], Iterator[Row]]] = {
     "training": training.run,
     "models": training.run_models,
     "recovery": recovery.run,
+    "accelerator": accelerator.run,
     "transfers": transfers.run,
     "idle": idle.run,
     "scale": scale.run,
