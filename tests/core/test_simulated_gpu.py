@@ -20,7 +20,7 @@ from harness import BYWAY, eventually, is_gone, run
 from jax.experimental import colocated_python
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from plugins import simulated_gpus
+from plugins import Events, simulated_gpus
 
 VALUES = np.arange(32, dtype=np.float32).reshape(4, 8)
 
@@ -88,10 +88,30 @@ def test_the_budget_is_the_devices_memory_and_leaves_out_what_is_offloaded(rows)
     part = np.zeros(48 << 20, np.uint8)
     device = NamedSharding(Mesh(jax.devices()[:1], "x"), P())
     host = device.with_memory_kind("pinned_host")
-    held = [jax.device_put(part, place).block_until_ready() for place in (host, device, device)]
-    with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
+    places = host, device, jax.devices()[1]
+    held = [jax.device_put(part, place).block_until_ready() for place in places]
+    with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED.*--memory-per-worker"):
         jax.device_put(part, device).block_until_ready()
     del held
+
+
+def test_an_upload_that_its_own_device_has_no_room_for_fails_at_once(rows):
+    eventually(lambda: not any(w["bytes_in_use"] >> 20 for w in byway.status()["workers"]))
+    part = np.zeros(40 << 20, np.uint8)
+    held = jax.device_put(part, jax.devices()[0]).block_until_ready()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED.*trying to allocate"):
+        jax.device_put(part, jax.devices()[0]).block_until_ready()
+    del held
+
+
+def test_xla_waits_for_a_late_peer_and_can_abort_its_collectives(rows, variables):
+    assert jax.device_put(VALUES, rows).max() == 31
+    events = Events(variables, since_start=True)
+    for start in events["start"]:
+        assert "--xla_gpu_nccl_blocking_communicators=false" in start["flags"]
+        assert "--xla_gpu_first_collective_call_terminate_timeout_seconds=604800" in start["flags"]
+    limit = "xla_gpu_executable_terminate_timeout_seconds"
+    assert {program["overrides"][limit] for program in events["compile"]} == {604800}
 
 
 def test_a_checkpoint_has_the_values_from_before_a_donation(rows, tmp_path):

@@ -8,7 +8,7 @@ use byway_array::{DeviceId, ShardSpec};
 use byway_protocol::{
     Attribute, Compiled, DeviceInfo, Inspection, Program, Result, ShardLayout, Signature, XlaSource,
 };
-use byway_worker::{Engine, EngineObject, Started, gloo};
+use byway_worker::{Engine, EngineObject, NewShard, ShardPiece, Started, gloo};
 use pyo3::call::PyCallArgs;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -29,6 +29,7 @@ pub struct JaxEngine {
     object: Option<Py<PyAny>>,
     sockets: Option<gloo::Sockets>,
     own_memory: Option<u64>,
+    queues: bool,
 }
 
 /// `byway._worker.engine.Description`.
@@ -72,10 +73,23 @@ fn source<'py>(
     )
 }
 
+/// `byway._worker.copies.Piece`.
+#[derive(IntoPyObject)]
+struct Piece<'a>(&'a Py<PyAny>, usize, &'a Option<Vec<u32>>, Vec<usize>, Vec<usize>, Vec<usize>);
+
+fn piece(piece: &ShardPiece) -> Piece<'_> {
+    let ShardPiece { array, shard, port, from, to } = piece;
+    let start = from.as_ref().map_or(vec![0; to.origin.len()], |from| from.origin.clone());
+    Piece(object(array), *shard, &port.layout, start, to.shape.to_vec(), to.origin.clone())
+}
+
 impl JaxEngine {
     pub fn new(object: Py<PyAny>, sockets: Option<gloo::Sockets>) -> Result<Self> {
-        let own_memory = with_python(|py| object.bind(py).call_method0("own_memory")?.extract())?;
-        Ok(Self { object: Some(object), sockets, own_memory })
+        let own_memory: Option<u64> =
+            with_python(|py| object.bind(py).call_method0("own_memory")?.extract())?;
+        let queues = own_memory.is_some()
+            && with_python(|py| object.bind(py).call_method0("queues")?.extract())?;
+        Ok(Self { object: Some(object), sockets, own_memory, queues })
     }
 
     fn call<'py>(
@@ -124,6 +138,10 @@ impl Engine for JaxEngine {
 
     fn own_memory(&self) -> Option<u64> {
         self.own_memory
+    }
+
+    fn queues(&self) -> bool {
+        self.queues
     }
 
     fn compile(&self, program: &XlaSource) -> Result<(Compiled, EngineObject)> {
@@ -186,8 +204,8 @@ impl Engine for JaxEngine {
         Ok(Arc::new(array))
     }
 
-    fn wait_for_import(&self, array: &EngineObject) -> Result<()> {
-        with_python(|py| object(array).call_method0(py, "block_until_ready").map(drop))
+    fn wait_for_array(&self, array: &EngineObject) -> Result<()> {
+        with_python(|py| self.call(py, "wait_for", (object(array),)).map(drop))
     }
 
     fn export(&self, port: &ShardLayout, array: &EngineObject, shard: usize) -> Result<Bytes> {
@@ -223,6 +241,15 @@ impl Engine for JaxEngine {
 
     fn duplicate(&self, array: &EngineObject) -> Result<EngineObject> {
         with_python(|py| self.call(py, "duplicate", (object(array),)).map(handle))
+    }
+
+    fn copy(&self, port: &ShardLayout, shards: &[NewShard]) -> Result<EngineObject> {
+        let shards: Vec<_> = shards
+            .iter()
+            .map(|shard| (shard.device.0, Vec::from_iter(shard.pieces.iter().map(piece))))
+            .collect();
+        let args = (memory::spec(&port.spec), &port.layout, shards);
+        with_python(|py| self.call(py, "copy", args).map(handle))
     }
 
     fn launch(

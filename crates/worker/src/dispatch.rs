@@ -12,6 +12,7 @@ use byway_transport::{Incoming, Role};
 
 use crate::buffers::budget::MemoryBudget;
 use crate::buffers::host_copies::HostCopies;
+use crate::buffers::imports::Imports;
 use crate::buffers::shares::Shares;
 use crate::buffers::table::Table;
 use crate::engine::epochs::Epochs;
@@ -29,6 +30,7 @@ pub struct Worker {
     pub tasks: Tasks,
     pub offers: Offers,
     pub host_copies: HostCopies,
+    pub imports: Imports,
     features: Features,
     is_preempted: Arc<AtomicBool>,
 }
@@ -59,6 +61,7 @@ impl Worker {
         let table = Table::new(MemoryBudget::new(devices, options.memory, own_memory, shares));
         let node = Self {
             host_copies: HostCopies::new(epochs.platform.clone()),
+            imports: Imports::new(epochs.platform.clone()),
             launcher: Launcher::start(epochs, table, uplink.clone()),
             peers: Arc::new(Peers::new(uplink.clone(), options.credentials.clone())),
             tasks: Tasks::default(),

@@ -31,7 +31,7 @@ use crate::tasks::host_io::Chunk;
 pub use buffers::table::Input;
 pub use byway_transport::blocking;
 pub use engine::rendezvous::Rendezvous;
-pub use engine::{Engine, EngineObject, Platform, Setup, Started, gloo};
+pub use engine::{Engine, EngineObject, NewShard, Platform, Setup, ShardPiece, Started, gloo};
 pub use features::checkpoint::{CHECKPOINT, Checkpoints};
 pub use features::hash::Hasher;
 pub use features::reduction::Reduction;

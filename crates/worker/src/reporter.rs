@@ -4,22 +4,23 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use byway_protocol::{Error, OpId, Report};
+use byway_protocol::{Error, OpId, Report, Result};
 
 use crate::Uplink;
-use crate::buffers::buffer::{Buffer, SETTLING};
+use crate::buffers::buffer::{Buffer, Ending, SETTLING};
 
 pub struct Reporter {
     pub op: OpId,
     /// Weak, so that a result which is only waited for can still be overwritten in place.
     pub outputs: Vec<Weak<Buffer>>,
+    pub ending: Ending,
     uplink: Uplink,
     answered: AtomicBool,
 }
 
 impl Reporter {
     pub fn new(op: OpId, outputs: Vec<Weak<Buffer>>, uplink: Uplink) -> Arc<Self> {
-        Arc::new(Self { op, outputs, uplink, answered: false.into() })
+        Arc::new(Self { op, outputs, ending: Ending::default(), uplink, answered: false.into() })
     }
 
     pub fn is_answered(&self) -> bool {
@@ -36,6 +37,11 @@ impl Reporter {
         self.answer(&Report::Failed(self.op, error.clone()), &[], Some(&error));
     }
 
+    /// Succeeds with the time that the op took, or fails. Returns whether the op has succeeded.
+    pub fn finish(&self, outcome: Result<Duration>) -> bool {
+        outcome.map_err(|error| self.fail(error)).is_ok_and(|busy| self.succeed(busy, &[]))
+    }
+
     /// Reports first, so that the controller hears of a failure before it hears of its echoes.
     fn answer(&self, report: &Report, reply: &[u8], error: Option<&Error>) -> bool {
         let is_first = !self.answered.swap(true, SeqCst);
@@ -44,6 +50,7 @@ impl Reporter {
             self.uplink.team().answer(self.op, report, reply);
             let _settling = SETTLING.read();
             self.outputs.iter().filter_map(Weak::upgrade).for_each(|buffer| buffer.settle(error));
+            self.ending.get_or_init(|| error.cloned().map_or(Ok(()), Err));
         }
         is_first
     }

@@ -4,10 +4,12 @@ Its devices' memory is not the host's, so shards are copied in and out. A client
 memory, so one lasts as long as the process, and a new epoch renews only its collectives.
 """
 
+import functools
 import logging
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -19,11 +21,13 @@ from jax._src import distributed, xla_bridge
 from jaxlib import _jax
 
 from byway import _native
-from byway._worker import cuda, engine, shards
+from byway._worker import copies, engine, gpu, shards
 from byway._worker.shards import Lease, Spec
 
 # An aborted launch that has not ended after so many seconds blocks its devices for good.
 ABORT_SECONDS = 60.0
+
+_NO_TPU = "byway does not support TPUs: JAX could not lay out a mesh on them through it"
 
 # Those that tell a program what it is compiled for, and where. The others differ within a worker.
 _ATTRIBUTES = (
@@ -36,21 +40,25 @@ _ATTRIBUTES = (
 )
 
 _name = ""
+_is_gpu = False
 
 
 def load(platform: str, devices: int | None, share: tuple[int, int]) -> tuple[str, int]:
     """Returns what all workers must agree on, and the number of this one's devices."""
-    global _name
+    global _name, _is_gpu
     version = engine.prepare()
-    _name = "cuda" if platform == "gpu" else platform
-    if _name == "cuda":
-        cuda.configure()
+    _name = gpu.choose_platform() if platform == "gpu" else platform
+    if _name == "tpu" or Path(platform).name == "libtpu.so":
+        raise RuntimeError(_NO_TPU)
+    _is_gpu = _name in gpu.PLATFORMS
+    if _is_gpu:
+        gpu.configure()
     if "/" in platform or platform.endswith(".so"):
         _name = _register_file(Path(platform).expanduser())
     else:
         _register_installed(_name)
-    if _name == "cuda":
-        devices = cuda.claim(devices, share)
+    if _is_gpu:
+        devices = gpu.claim(_name, devices, share)
     return f"jaxlib {version} {_name}", devices or 1
 
 
@@ -83,10 +91,54 @@ def _register_installed(name: str) -> None:
     known = set(xla_bridge._backend_factories) - {"proxy"}
     if name in known:
         return
-    if name == "cuda":
-        raise RuntimeError(cuda.explain_absence(failures))
+    if name in gpu.PLATFORMS:
+        raise RuntimeError(gpu.explain_absence(name, failures))
     causes = "".join(f"; a plugin failed to load: {failure}" for failure in failures)
     raise RuntimeError(f"--platform {name} is none of {', '.join(sorted(known))}{causes}")
+
+
+class _Running(engine.Running):
+    """A launch that has not ended, whose results a later one may be donated meanwhile."""
+
+    __slots__ = ("_failure", "_suspicion")
+
+    def __init__(self, started: engine.Running, on_end: Callable[[], object]) -> None:
+        def wait() -> None:
+            try:
+                started.wait()
+            finally:
+                on_end()
+
+        self.wait, self._results = wait, started._results
+        self._failure: Exception | None = None
+        # The failure of a later launch, and the time from which it counts as this one's.
+        self._suspicion: tuple[Exception, float] | None = None
+
+    def find_failure(self) -> Exception | None:
+        """The error of a device that has failed, while the others may still wait for it."""
+        try:
+            super().check()
+        except (RuntimeError, TypeError) as error:
+            if not self._is_donated():
+                self._failure = error
+        return self._failure
+
+    def suspect(self, error: Exception) -> None:
+        self._suspicion = self._suspicion or (error, time.monotonic() + ABORT_SECONDS)
+
+    def check(self) -> None:
+        if failure := self.find_failure():
+            raise failure
+        # A device that fails after the results have been donated shows that only in later launches.
+        if self._suspicion and time.monotonic() >= self._suspicion[1] and self._is_donated():
+            raise self._suspicion[0]
+
+    def _is_donated(self) -> bool:
+        return any(map(_is_donated, self._results[:1]))
+
+
+def _is_donated(array: Any) -> bool:
+    return bool(array.is_deleted()) or any(shard.is_deleted() for shard in array._arrays or ())
 
 
 class _Program(engine.Program):
@@ -94,28 +146,34 @@ class _Program(engine.Program):
 
     __slots__ = ("unfinished",)
 
-    unfinished: set[int]
+    # By launch id, oldest first. There is no handle while a launch is being started.
+    unfinished: dict[int, _Running | None]
 
     def launch(self, args: list[Any], launch_id: int) -> tuple[list[Any], engine.Running | None]:
-        self.unfinished.add(launch_id)
-        running = None
+        self.unfinished[launch_id] = running = None
+        forget = functools.partial(self.unfinished.pop, launch_id, None)
         try:
-            results, running = super().launch(args, launch_id)
+            results, started = super().launch(args, launch_id)
+            if started is not None:
+                self.unfinished[launch_id] = running = _Running(started, forget)
+        except RuntimeError as error:
+            _suspect_earlier(self.unfinished, launch_id, error)
+            raise
         finally:
             if running is None:
-                self.unfinished.discard(launch_id)
-        if running is not None:
-            running.wait = self._then_forget(running.wait, launch_id)
+                forget()
+        # A GPU has mostly failed by now if it ever will, and the results are not yet donated.
+        if running is not None and (failure := running.find_failure()):
+            _suspect_earlier(self.unfinished, launch_id, failure)
         return results, running
 
-    def _then_forget(self, wait: Callable[[], None], launch_id: int) -> Callable[[], None]:
-        def wait_and_forget() -> None:
-            try:
-                wait()
-            finally:
-                self.unfinished.discard(launch_id)
 
-        return wait_and_forget
+def _suspect_earlier(launches: dict[int, _Running | None], failed: int, error: Exception) -> None:
+    for launch_id, running in list(launches.items()):
+        if launch_id == failed:
+            break
+        if running is not None:
+            running.suspect(error)
 
 
 class Engine(engine.Engine):
@@ -125,8 +183,11 @@ class Engine(engine.Engine):
 
     def __init__(self, place: _native.Place) -> None:
         self._store: Any = None
-        self._unfinished: set[int] = set()
+        self._unfinished: dict[int, _Running | None] = {}
         super().__init__(place)
+        if self._client._raw_platform == "tpu":
+            raise RuntimeError(_NO_TPU)
+        self._programs = copies.Programs(self._client, self._adjust)
         first = sum(place.device_counts[: place.worker])
         self._own = self._devices[first:][: place.device_counts[place.worker]]
         kinds = {device.device_kind for device in self._devices if device is not None}
@@ -154,6 +215,10 @@ class Engine(engine.Engine):
             for device in self._own
         ]
         return sum(sizes) or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def queues(self) -> bool:
+        """XLA gives each GPU a stream. Of other plugins' devices nothing is known."""
+        return _is_gpu
 
     def renew(self) -> None:
         """XLA keeps a group's communicators under the incarnations that it was last told of."""
@@ -185,6 +250,44 @@ class Engine(engine.Engine):
             return value, value.ctypes.data, value.nbytes
         return shards.lend_copy(value)
 
+    def wait_for(self, array: Any) -> None:
+        try:
+            array.block_until_ready()
+        except (RuntimeError, TypeError):
+            # Any error of an array that is donated shows in the launch that has taken it.
+            if not _is_donated(array):
+                raise
+
+    def copy(
+        self, spec: Spec, layout: copies.Layout, wanted: list[tuple[int, list[copies.Piece]]]
+    ) -> Any:
+        aval, parts, cuts = engine._aval(spec), [], {}
+        for number, pieces in wanted:
+            device, boxes = self._devices[number], []
+            for array, index, order, start, shape, place in pieces:
+                box = shard = array._arrays[index]
+                if order is not None or shard.shape != tuple(shape):
+                    if (key := (id(shard), *start, *shape)) not in cuts:
+                        cuts[key] = self._programs.cut(shard, order, start, shape)
+                    box = cuts[key]
+                boxes.append((box, place))
+            if len(boxes) == 1 and layout is None:
+                # Replicas are on different devices, so only one of them takes a cut as it is.
+                part = self._send(box, device, must_copy=box is shard)
+            else:
+                boxes = [(self._send(box, device, must_copy=False), at) for box, at in boxes]
+                part = self._programs.join(boxes, aval.shape, layout)
+            sharding = self._sharding((device,), "device")
+            parts.append(part._rewrap_with_aval_and_sharding(aval, sharding))
+        return self._join(aval, parts)
+
+    def check(self, running: engine.Running | None) -> None:
+        # What callbacks have raised belongs to the newest launch, which may be another one.
+        if running is not None and self.queues():
+            running.check()
+        else:
+            super().check(running)
+
     def poison(self, launch_id: int) -> None:
         """The next epoch aborts its collectives. Should that not free the devices, only the end of
         the process does."""
@@ -202,6 +305,8 @@ class Engine(engine.Engine):
     def _connect(self) -> tuple[Any, list[Any]]:
         place, state = self._place, distributed.global_state
         counts = place.device_counts
+        if len(counts) == 1 and _is_gpu:
+            gpu.configure_alone()
         if len(counts) > 1:
             self._store = _jax.get_distributed_runtime_client(
                 place.store, place.worker, shutdown_on_destruction=False
@@ -226,6 +331,17 @@ class Engine(engine.Engine):
         lists = ((by_worker.get(n, []) + unknown)[:count] for n, count in enumerate(counts))
         return client, [device for devices in lists for device in devices]
 
+    def _send(self, shard: Any, device: Any, *, must_copy: bool) -> Any:
+        if not must_copy and shard.sharding._device_assignment[0] == device:
+            return shard
+        sharding = self._sharding((device,), "device")
+        return _jax.batched_copy_array_to_devices_with_sharding(
+            [shard],
+            [sharding._internal_device_list],
+            [sharding],
+            [_jax.ArrayCopySemantics.ALWAYS_COPY],
+        )[0]
+
     def _device_list(self, source: engine.Source) -> Any:
         if any(self._devices[device] is None for device in source[2]):
             raise RuntimeError(f"the plugin {_name} cannot run one program on several workers")
@@ -241,5 +357,5 @@ class Engine(engine.Engine):
         return super()._arrange(value, layout)
 
     def _adjust(self, options: Any) -> None:
-        if _name == "cuda":
-            cuda.adjust(options)
+        if _is_gpu:
+            gpu.adjust(_name, options)

@@ -62,8 +62,9 @@ class Calibration:
         if self.path is not None:
             _native.CalibrationStatistics.check_writable(self.path)
         address = _cluster_address()
-        if address is None and "cuda" in get_backend().platform_version:
-            _staging.register()
+        for platform in _staging.PLATFORMS:
+            if address is None and platform in get_backend().platform_version:
+                _staging.register(platform)
         with ExitStack() as stack:
             local = _native.CalibrationSink(self._sink.id, self.num_bins)
             stack.callback(local.close)

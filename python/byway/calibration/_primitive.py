@@ -80,7 +80,9 @@ def _rematerialize(_: Any, *operands: Any, **params: Any) -> tuple[Any, Any, Any
 
 
 def _refuse_platform(_: Any, *operands: Any, name: str, **params: Any) -> Any:
-    raise NotImplementedError(f"cannot observe {name!r}: calibration runs on CPU and CUDA only")
+    raise NotImplementedError(
+        f"cannot observe {name!r}: calibration runs on CPU, CUDA and ROCm only"
+    )
 
 
 observe_p.def_impl(_run)
@@ -91,7 +93,8 @@ batching.fancy_primitive_batchers[observe_p] = _batch
 remat.rules[observe_p] = _rematerialize
 mlir.register_lowering(observe_p, _refuse_platform)
 mlir.register_lowering(observe_p, _lowering.lower, platform="cpu")
-mlir.register_lowering(observe_p, partial(_lowering.lower, is_staged=True), platform="cuda")
+for gpu in ("cuda", "rocm"):
+    mlir.register_lowering(observe_p, partial(_lowering.lower, is_staged=True), platform=gpu)
 for allowed in (
     effects.lowerable_effects,
     effects.control_flow_allowed_effects,

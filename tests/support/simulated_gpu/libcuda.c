@@ -1,4 +1,5 @@
-/* The driver's calls that calibration makes. As on a GPU, a copy happens only once it is awaited. */
+/* The driver's calls that calibration makes, under CUDA's names and under HIP's.
+   As on a GPU, a copy happens only once it is awaited. */
 #include <string.h>
 
 static _Thread_local struct { void *to; const void *from; size_t bytes; } pending;
@@ -20,3 +21,7 @@ int cuStreamSynchronize(void *stream) {
   memcpy(pending.to, pending.from, pending.bytes);
   return 0;
 }
+
+int hipMemcpyDtoHAsync(void *, const void *, size_t, void *) __attribute__((alias("cuMemcpyDtoHAsync_v2")));
+int hipMemcpyHtoDAsync(void *, const void *, size_t, void *) __attribute__((alias("cuMemcpyHtoDAsync_v2")));
+int hipStreamSynchronize(void *) __attribute__((alias("cuStreamSynchronize")));

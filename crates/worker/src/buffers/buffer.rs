@@ -2,12 +2,13 @@
 //!
 //! A value lives in an engine, in plain bytes, or both. Uploads and transfers make bytes, which the
 //! engine adopts at their first launch; when the epoch changes, values leave the old engine as bytes.
-//! An engine with memory of its own holds a value alone, and its readers get copies.
+//! An engine with memory of its own takes them at once and then holds the value alone, and its
+//! readers get copies.
 //!
 //! XLA never overwrites memory that it has adopted, so bytes that are donated move into its own.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -23,6 +24,9 @@ use crate::{Engine, EngineObject};
 /// Read by a thread that holds buffers only to give them their values. A launch that sees a value at
 /// once waits for it, rather than take that thread for a reader and copy a donated argument.
 pub static SETTLING: RwLock<()> = RwLock::new(());
+
+/// How an op has ended, once that has been reported.
+pub type Ending = Arc<OnceLock<Result<()>>>;
 
 pub struct Buffer {
     /// The devices of its shards on this worker, in the buffer's order.
@@ -47,8 +51,8 @@ pub struct Buffer {
 
 enum State {
     Pending,
-    /// Its launch has started: later launches may take it, but it cannot be read yet.
-    Running(Resident),
+    /// Its launch or copy has started: later ones may take it, but it cannot be read yet.
+    Running(Resident, Ending),
     Ready {
         resident: Option<Resident>,
         bytes: Option<Vec<Bytes>>,
@@ -199,9 +203,8 @@ impl Buffer {
         copies.iter().filter_map(Weak::upgrade).for_each(|copy| copy.finish());
     }
 
-    pub fn start(&self, resident: Resident) {
-        self.charge();
-        self.update(|state| matches!(state, State::Pending).then_some(State::Running(resident)));
+    pub fn start(&self, resident: Resident, ending: Ending) {
+        self.set(State::Running(resident, ending));
     }
 
     /// Takes the result of a launch that has ended, and notes where its bytes are.
@@ -225,11 +228,28 @@ impl Buffer {
         self.set(State::Ready { resident: None, bytes, view: None, exclusive });
     }
 
+    /// Like [`fill`](Self::fill), for shards that an engine with memory of its own is importing.
+    pub fn fill_imported(&self, resident: Resident, shards: Vec<Bytes>) {
+        self.set(State::ready(Some(resident), Some(shards)));
+    }
+
+    /// Leaves its value to the engine that has imported it.
+    pub fn forget_bytes(&self) {
+        self.update(|state| match state {
+            State::Ready { resident: Some(resident), .. } => {
+                Some(State::ready(Some(resident.clone()), None))
+            }
+            _ => None,
+        });
+    }
+
     /// Ends a launch's result, or fails any slot that has no value yet.
     pub fn settle(&self, error: Option<&Error>) {
         self.update(|state| match (state, error) {
-            (State::Pending | State::Running(_), Some(error)) => Some(State::Failed(error.clone())),
-            (State::Running(resident), None) => Some(State::ready(Some(resident.clone()), None)),
+            (State::Pending | State::Running(..), Some(error)) => {
+                Some(State::Failed(error.clone()))
+            }
+            (State::Running(resident, _), None) => Some(State::ready(Some(resident.clone()), None)),
             _ => None,
         });
     }
@@ -241,21 +261,22 @@ impl Buffer {
             match &*self.state.lock() {
                 State::Ready { .. } => return Ok(()),
                 State::Failed(error) => return Err(error.clone()),
-                State::Pending | State::Running(_) => {}
+                State::Pending | State::Running(..) => {}
             }
             settled.await;
         }
     }
 
-    /// Blocks until a launch can take it, or with `finished` until it can be read.
-    pub fn wait(&self, finished: bool) -> Result<()> {
+    /// Blocks until a launch can take it, or with `finished` until it can be read. Returns the end
+    /// of the op that is still making it.
+    pub fn wait(&self, finished: bool) -> Result<Option<Ending>> {
         let mut state = self.state.lock();
         loop {
             match &*state {
-                State::Running(_) if !finished => return Ok(()),
-                State::Ready { .. } => return Ok(()),
+                State::Running(_, ending) if !finished => return Ok(Some(ending.clone())),
+                State::Ready { .. } => return Ok(None),
                 State::Failed(error) => return Err(error.clone()),
-                State::Pending | State::Running(_) => self.changed.wait(&mut state),
+                State::Pending | State::Running(..) => self.changed.wait(&mut state),
             }
         }
     }
@@ -396,7 +417,7 @@ impl Buffer {
         Ok(copy)
     }
 
-    fn by_device(&self, shards: &[Bytes]) -> Vec<(DeviceId, Bytes)> {
+    pub fn by_device(&self, shards: &[Bytes]) -> Vec<(DeviceId, Bytes)> {
         self.devices.iter().copied().zip(shards.iter().cloned()).collect()
     }
 
@@ -404,9 +425,9 @@ impl Buffer {
         (0..self.devices.len()).map(|shard| self.read(shard)).collect()
     }
 
-    fn resident(&self) -> Option<Resident> {
+    pub fn resident(&self) -> Option<Resident> {
         match &*self.state.lock() {
-            State::Running(resident) => Some(resident.clone()),
+            State::Running(resident, _) => Some(resident.clone()),
             State::Ready { resident, .. } => resident.clone(),
             State::Pending | State::Failed(_) => None,
         }

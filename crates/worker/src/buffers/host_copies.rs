@@ -3,22 +3,21 @@
 //! Such a task holds its copies and not the device's shards, however long it takes. A launch that
 //! is donated one of those shards first finishes its copy, and then overwrites it in place.
 
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::{Arc, Weak};
 
 use byway_array::DeviceId;
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
 use crate::Platform;
 use crate::buffers::buffer::Buffer;
 use crate::buffers::table::{Input, Picks};
-use crate::launch::spawn;
+use crate::engine::lanes::Lanes;
 
 /// A thread for each device, which makes its copies in the order that they were asked for. What a
 /// copy waits for was sent earlier, so it never waits for a later one.
 pub struct HostCopies {
     platform: Arc<dyn Platform>,
-    lanes: Mutex<FxHashMap<DeviceId, mpsc::Sender<Arc<HostCopy>>>>,
+    lanes: Lanes<DeviceId>,
 }
 
 /// One shard on its way to the host.
@@ -30,7 +29,7 @@ pub struct HostCopy {
 
 impl HostCopies {
     pub fn new(platform: Arc<dyn Platform>) -> Self {
-        Self { platform, lanes: Mutex::default() }
+        Self { lanes: Lanes::new(platform.clone(), "to-host"), platform }
     }
 
     /// An input that has only the shards on these devices, and none in a device's own memory.
@@ -44,24 +43,14 @@ impl HostCopies {
             let source = Mutex::new(Some((buffer.clone(), shard)));
             let copy = Arc::new(HostCopy { source, target: Arc::downgrade(&target) });
             buffer.expect_host_copy(&copy);
-            let mut lanes = self.lanes.lock();
-            let lane = lanes.entry(buffer.devices[shard]).or_insert_with(|| self.open_lane());
-            lane.send(copy).expect("a lane never ends");
+            let platform = self.platform.clone();
+            self.lanes.push(buffer.devices[shard], move |_| {
+                copy.finish();
+                platform.collect_garbage();
+            });
             (target, 0)
         };
         Input(Picks::Some(wanted.map(copy).collect()))
-    }
-
-    fn open_lane(&self) -> mpsc::Sender<Arc<HostCopy>> {
-        let (sender, copies) = mpsc::channel::<Arc<HostCopy>>();
-        let platform = self.platform.clone();
-        spawn(&self.platform, "to-host", move || {
-            for copy in copies {
-                copy.finish();
-                platform.collect_garbage();
-            }
-        });
-        sender
     }
 }
 

@@ -3,5 +3,6 @@
 pub mod budget;
 pub mod buffer;
 pub mod host_copies;
+pub mod imports;
 pub mod shares;
 pub mod table;

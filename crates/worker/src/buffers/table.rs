@@ -168,7 +168,7 @@ impl Input {
         all.chain(picks.iter().map(|(buffer, shard)| (buffer, *shard)))
     }
 
-    fn find(&self, device: DeviceId) -> Result<(&Arc<Buffer>, usize)> {
+    pub(crate) fn find(&self, device: DeviceId) -> Result<(&Arc<Buffer>, usize)> {
         self.shards().find(|(buffer, shard)| buffer.devices[*shard] == device).ok_or_else(missing)
     }
 }

@@ -19,6 +19,8 @@ pub struct Epochs {
     setup: Setup,
     runtime: tokio::runtime::Handle,
     current: Mutex<Current>,
+    /// Held while an engine that is kept moves on.
+    renewing: Mutex<()>,
 }
 
 struct Current {
@@ -31,16 +33,18 @@ impl Epochs {
     /// Blocks.
     pub fn start(platform: Arc<dyn Platform>, setup: Setup, epoch: Epoch) -> Result<Self> {
         let current = Mutex::new(begin(&platform, &setup, epoch)?);
-        Ok(Self { platform, setup, runtime: tokio::runtime::Handle::current(), current })
+        let (runtime, renewing) = (tokio::runtime::Handle::current(), Mutex::new(()));
+        Ok(Self { platform, setup, runtime, current, renewing })
     }
 
     pub fn engine(&self) -> Arc<dyn Engine> {
         self.current.lock().engine.clone()
     }
 
-    /// Moves on to `epoch` unless it has been reached. Only the launch thread may call this, and
-    /// only while nothing runs. Blocks.
+    /// Moves on to `epoch` unless it has been reached. Unless the engine is kept, only the launch
+    /// thread may call this, and only while nothing runs. Blocks.
     pub fn reach(&self, epoch: Epoch, table: &Table, programs: &Programs) -> Result<()> {
+        let _renewing = self.platform.keeps_engine().then(|| self.renewing.lock());
         if self.current.lock().epoch >= epoch {
             return Ok(());
         }

@@ -2,6 +2,7 @@
 
 pub mod epochs;
 pub mod gloo;
+pub mod lanes;
 pub mod rendezvous;
 
 use std::any::Any;
@@ -9,7 +10,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use byway_array::{DeviceId, ShardSpec};
+use byway_array::{DeviceId, Region, ShardSpec};
 use byway_protocol::{
     Compiled, DeviceInfo, Inspection, Program, Result, ShardLayout, Topology, WorkerId, XlaSource,
 };
@@ -71,6 +72,28 @@ pub struct Started {
     pub running: Option<EngineObject>,
 }
 
+/// A shard that the engine is to [copy](Engine::copy) together.
+pub struct NewShard {
+    /// Where it will be.
+    pub device: DeviceId,
+    /// The boxes that cover it.
+    pub pieces: Vec<ShardPiece>,
+}
+
+/// A box of one shard of an array, and its place in a [`NewShard`].
+pub struct ShardPiece {
+    /// The array, which may still be being computed.
+    pub array: EngineObject,
+    /// The position of the shard in it.
+    pub shard: usize,
+    /// The type and layout of that shard.
+    pub port: Arc<ShardLayout>,
+    /// The box, or `None` for the whole shard.
+    pub from: Option<Region>,
+    /// Its place.
+    pub to: Region,
+}
+
 /// Compiles and runs programs on this worker's devices. An array is all local shards of one value.
 pub trait Engine: Send + Sync {
     /// Describes the devices.
@@ -78,6 +101,11 @@ pub trait Engine: Send + Sync {
 
     /// How many bytes its devices hold together, unless their memory is the host's. Never blocks.
     fn own_memory(&self) -> Option<u64>;
+
+    /// Whether each device runs its work from a queue of its own, in order, so that any launch may
+    /// start while others run. Such an engine is [kept](Platform::keeps_engine), has
+    /// [`own_memory`](Self::own_memory), and can [`copy`](Self::copy). Never blocks.
+    fn queues(&self) -> bool;
 
     /// Compiles a program, which need not use any local device.
     fn compile(&self, source: &XlaSource) -> Result<(Compiled, EngineObject)>;
@@ -101,8 +129,9 @@ pub trait Engine: Send + Sync {
         is_unread: Option<&dyn Fn() -> bool>,
     ) -> Result<EngineObject>;
 
-    /// Waits until an imported array no longer needs the host's bytes.
-    fn wait_for_import(&self, array: &EngineObject) -> Result<()>;
+    /// Waits until an array that was imported or copied into the engine's
+    /// [`own_memory`](Self::own_memory) is whole, or has been donated.
+    fn wait_for_array(&self, array: &EngineObject) -> Result<()>;
 
     /// The dense, row-major bytes of one shard of a finished array. They outlive the engine. Unless
     /// it has [`own_memory`](Self::own_memory) they may be the shard itself, which a launch that is
@@ -121,6 +150,9 @@ pub trait Engine: Send + Sync {
     /// A copy that a launch may overwrite.
     fn duplicate(&self, array: &EngineObject) -> Result<EngineObject>;
 
+    /// Queues the making of an array in the port's layout, from device to device.
+    fn copy(&self, port: &ShardLayout, shards: &[NewShard]) -> Result<EngineObject>;
+
     /// Starts a program. All its workers pass the same `launch_id`, and no other launch has it.
     fn launch(
         &self,
@@ -132,7 +164,7 @@ pub trait Engine: Send + Sync {
     /// Waits for a launch to end.
     fn wait(&self, running: &EngineObject) -> Result<()>;
 
-    /// Without waiting, fails if the newest launch has failed on one device while others still
+    /// Without waiting, fails if a launch has failed on one device while others still
     /// wait for it. There is no handle while [`launch`](Self::launch) has not returned.
     fn check(&self, running: Option<&EngineObject>) -> Result<()>;
 

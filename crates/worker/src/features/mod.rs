@@ -152,6 +152,6 @@ impl Sinks {
             return Ok(());
         }
         let engine = self.launcher.epochs.engine();
-        engine.wait_for_import(&buffer.array(&engine)?)
+        engine.wait_for_array(&buffer.array(&engine)?)
     }
 }

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use byway_array::{DeviceId, MemoryKind};
+use byway_array::{DeviceId, MemoryKind, Region};
 use byway_protocol::{Result, ShardLayout};
 
 use crate::buffers::budget::MemoryBudget;
 use crate::buffers::buffer::{Buffer, SETTLING};
 use crate::buffers::table::{Input, Picks, missing};
 use crate::launch::programs::LoadedProgram;
-use crate::{Engine, EngineObject};
+use crate::{Engine, EngineObject, NewShard, ShardPiece};
 
 /// How long the tasks of a snapshot that has been dropped get to let go of its buffers.
 const EVICTION_TIMEOUT: Duration = Duration::from_secs(5);
@@ -43,7 +43,7 @@ pub fn gather(
         };
         arrays.push(if arg.shards().any(|(buffer, _)| buffer.port.layout != port.layout) {
             admit_copy("is copied into another layout")?;
-            engine.import(port, &read(arg)?)?
+            rearrange(engine, port, arg)?
         } else if !is_donated {
             array(engine, port, arg, &|buffer| buffer.array(engine))?
         } else if is_shared(arg) && !is_given_up(arg, budget, with_copy) {
@@ -70,6 +70,21 @@ fn array(
             engine.assemble(&port.spec, &shards.collect::<Result<Vec<_>>>()?)
         }
     }
+}
+
+/// A copy in the port's layout, which the devices make themselves if they can.
+fn rearrange(engine: &Arc<dyn Engine>, port: &ShardLayout, arg: &Input) -> Result<EngineObject> {
+    let is_on_device = port.spec.memory == MemoryKind::Device
+        && arg.shards().all(|(buffer, _)| buffer.is_on_device());
+    if !engine.queues() || !is_on_device {
+        return engine.import(port, &read(arg)?);
+    }
+    let whole = |(buffer, shard): (&Arc<Buffer>, usize)| {
+        let (array, to) = (buffer.array(engine)?, Region::whole(&port.spec.shape));
+        let piece = ShardPiece { array, shard, port: buffer.port.clone(), from: None, to };
+        Ok(NewShard { device: buffer.devices[shard], pieces: vec![piece] })
+    };
+    engine.copy(port, &arg.shards().map(whole).collect::<Result<Vec<_>>>()?)
 }
 
 /// Bytes are copied straight into the engine. So is a result in host memory, which XLA's CPU

@@ -1,37 +1,33 @@
 //! The launch thread, which starts programs in the controller's order.
 //!
-//! A collective launch runs alone: earlier launches have finished before it starts, and it finishes
-//! before the next. Anything looser can fill XLA's thread pool with collectives that wait for each
-//! other. After one fails, the thread pauses until the controller names a new epoch. If it is stuck
-//! in that launch, it is abandoned and another takes over the queue.
+//! A launch may take the results of earlier ones that are still running, so an engine that queues
+//! its work has the next launch before the last has ended.
 
 mod arguments;
+mod collectives;
 mod completion;
+mod copies;
 pub mod programs;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use byway_protocol::{Code, Epoch, Error, OpId, Result, launch_id};
 use parking_lot::{Condvar, Mutex};
 
-use crate::buffers::buffer::Resident;
+use self::collectives::Collective;
+use self::completion::{Completion, InFlight, Lane};
+use self::copies::DeviceCopy;
+use crate::buffers::buffer::{Ending, Resident};
 use crate::buffers::table::{Input, Table};
 use crate::engine::epochs::Epochs;
+use crate::engine::lanes::spawn;
 use crate::launch::programs::{LoadedProgram, Programs};
 use crate::reporter::Reporter;
 use crate::{Engine, EngineObject, Uplink};
-
-pub use completion::spawn;
-
-/// How often a collective launch is checked for a device that has failed on its own.
-const CHECK_EVERY: Duration = Duration::from_millis(50);
-
-/// Each abandoned thread holds an engine, so with this many the worker is better replaced.
-const MOST_ABANDONED: u32 = 32;
 
 /// Up to so many results of a launch are looked up at once, while that costs a tenth of what it
 /// would later. Their readers then need no other thread.
@@ -45,7 +41,9 @@ pub struct Launcher {
     pub table: Table,
     pub programs: Programs,
     uplink: Uplink,
-    completion: completion::Completion,
+    /// Whether the engine [queues](Engine::queues) its work.
+    queues: bool,
+    completion: Completion,
     state: Mutex<State>,
     wake: Condvar,
 }
@@ -58,12 +56,18 @@ pub struct Job {
     pub args: Vec<Input>,
 }
 
+enum Queued {
+    Launch(Job),
+    Copy(DeviceCopy),
+}
+
 #[derive(Default)]
 struct State {
-    queue: VecDeque<Job>,
+    queue: VecDeque<Queued>,
     /// The job that the thread has taken and not started.
     preparing: Option<Arc<Reporter>>,
-    collective: Option<Collective>,
+    /// Oldest first.
+    collectives: Vec<Collective>,
     /// Rises when the thread is abandoned.
     generation: u64,
     /// Abandoned threads that have not come back.
@@ -76,20 +80,13 @@ struct State {
     has_garbage: bool,
 }
 
-#[derive(Clone)]
-struct Collective {
-    reporter: Arc<Reporter>,
-    position: u64,
-    program: Arc<LoadedProgram>,
-    engine: Arc<dyn Engine>,
-    running: Option<EngineObject>,
-}
-
 impl Launcher {
     pub fn start(epochs: Epochs, table: Table, uplink: Uplink) -> Arc<Self> {
-        let completion = completion::Completion::new(epochs.platform.clone(), uplink.clone());
+        let (queues, completion) =
+            (epochs.engine().queues(), Completion::new(epochs.platform.clone()));
         let (programs, state, wake) = (Programs::default(), Mutex::default(), Condvar::new());
-        let launcher = Arc::new(Self { epochs, table, programs, uplink, completion, state, wake });
+        let launcher =
+            Arc::new(Self { epochs, table, programs, uplink, queues, completion, state, wake });
         launcher.spawn("launch", |launcher| launcher.work(0));
         launcher.spawn("watch", Self::watch);
         launcher
@@ -97,7 +94,7 @@ impl Launcher {
 
     /// Queues a job. It may not start before [`flush`](Self::flush).
     pub fn push(&self, job: Job) {
-        self.state.lock().queue.push_back(job);
+        self.state.lock().queue.push_back(Queued::Launch(job));
     }
 
     /// Has the engine free what was dropped, once the queue is empty.
@@ -117,87 +114,51 @@ impl Launcher {
     /// Fails a launch that has not started. One that has is left to end, or to be aborted.
     pub fn cancel(&self, op: OpId, error: &Error) {
         let state = self.state.lock();
-        let mut reporters =
-            state.preparing.iter().chain(state.queue.iter().map(|job| &job.reporter));
+        let mut reporters = state.preparing.iter().chain(state.queue.iter().map(Queued::reporter));
         if let Some(reporter) = reporters.find(|reporter| reporter.op == op) {
             reporter.fail(error.clone());
         }
-    }
-
-    pub fn resume(self: &Arc<Self>, through: u64, epoch: Epoch) {
-        let mut state = self.state.lock();
-        (state.resumed, state.least_epoch) = (through, epoch);
-        if let Some(stuck) = state.collective.take() {
-            let aborted =
-                Error::new(Code::Aborted, "an earlier program on the same workers failed");
-            stuck.reporter.fail(self.uplink.blame(&stuck.program.program.signature.name, aborted));
-            state.failed = stuck.position;
-            state.generation += 1;
-            state.abandoned += 1;
-            if state.abandoned >= MOST_ABANDONED {
-                tracing::error!("{MOST_ABANDONED} aborted collectives are still stuck: giving up");
-                std::process::abort();
-            }
-            let generation = state.generation;
-            self.spawn("launch", move |launcher| {
-                stuck.engine.abort(launch_id(stuck.position));
-                drop(stuck);
-                // The stuck launch may hold all the old engine's threads, so leave it now.
-                if let Err(error) = launcher.reach(epoch) {
-                    tracing::error!("cannot start a new engine: {error}");
-                }
-                launcher.work(generation);
-            });
-        }
-        self.wake.notify_all();
     }
 
     pub fn abandoned(&self) -> u32 {
         self.state.lock().abandoned
     }
 
-    fn spawn(self: &Arc<Self>, name: &str, body: impl FnOnce(&Self) + Send + 'static) {
+    fn spawn(self: &Arc<Self>, name: &str, body: impl FnOnce(&Arc<Self>) + Send + 'static) {
         let launcher = self.clone();
-        completion::spawn(&self.epochs.platform, name, move || body(&launcher));
+        spawn(&self.epochs.platform, name, move || body(&launcher));
     }
 
-    fn work(&self, generation: u64) {
-        loop {
-            let job = self.next_job();
-            let (reporter, position) = (job.reporter.clone(), job.position);
-            if !job.program.program.signature.collective {
-                self.run_local(job).unwrap_or_else(|error| reporter.fail(error));
-                continue;
-            }
-            let outcome = self.run_collective(job);
-            let mut state = self.state.lock();
-            if state.generation != generation {
-                state.abandoned -= 1;
-                drop(state);
-                return self.epochs.platform.collect_garbage();
-            }
-            let finished = state.collective.take();
-            match outcome {
-                Ok(busy) if reporter.succeed(busy, &[]) => {}
-                outcome => {
-                    outcome.err().into_iter().for_each(|error| reporter.fail(error));
-                    state.failed = position;
+    fn work(self: &Arc<Self>, generation: u64) {
+        while let Some(next) = self.next(generation) {
+            let reporter = next.reporter().clone();
+            let started = match next {
+                Queued::Launch(job) if job.program.program.signature.collective => {
+                    self.run_collective(job);
+                    continue;
                 }
-            }
-            drop(state);
-            drop(finished);
+                Queued::Launch(job) => self.run_local(job),
+                Queued::Copy(copy) => self.run_copy(copy),
+            };
+            started.unwrap_or_else(|error| reporter.fail(error));
         }
+        self.epochs.platform.collect_garbage();
     }
 
-    fn next_job(&self) -> Job {
+    /// Blocks. Gives nothing to a thread that has been abandoned.
+    fn next(&self, generation: u64) -> Option<Queued> {
         let mut state = self.state.lock();
+        if state.generation != generation {
+            state.abandoned -= 1;
+            return None;
+        }
         state.preparing = None;
         loop {
-            if state.failed <= state.resumed
-                && let Some(job) = state.queue.pop_front()
+            if !state.is_paused()
+                && let Some(next) = state.queue.pop_front()
             {
-                state.preparing = Some(job.reporter.clone());
-                return job;
+                state.preparing = Some(next.reporter().clone());
+                return Some(next);
             }
             if std::mem::take(&mut state.has_garbage) {
                 parking_lot::MutexGuard::unlocked(&mut state, || {
@@ -210,58 +171,22 @@ impl Launcher {
     }
 
     fn run_local(&self, mut job: Job) -> Result<()> {
-        wait_for_arguments(&job, false)?;
+        let mut inputs = wait_for_inputs(&job.reporter, &job.args, false)?;
+        if !self.queues {
+            // Only the results of collectives can fail without the engine's knowledge.
+            inputs.clear();
+        }
         let engine = self.epochs.engine();
         let (program, args) = self.prepare(&engine, &job)?;
         let began = Instant::now();
-        match self.launch(&engine, &mut job, &program, args)? {
-            None => _ = job.reporter.succeed(began.elapsed(), &[]),
-            Some(running) => {
-                self.completion.watch(job.reporter, job.program, engine, running, began)
-            }
+        let running = self.launch(&engine, &mut job, &program, args);
+        if inputs.is_empty() && !matches!(running, Ok(Some(_))) {
+            job.reporter.finish(running.map(|_| began.elapsed()));
+        } else {
+            let work = self.in_flight(&job, engine, running, inputs, began);
+            self.completion.watch(work, move |outcome| _ = job.reporter.finish(outcome));
         }
         Ok(())
-    }
-
-    /// Returns how long the launch ran.
-    fn run_collective(&self, mut job: Job) -> Result<Duration> {
-        self.completion.drain();
-        wait_for_arguments(&job, true)?;
-        let (engine, program, args) = loop {
-            let least = self.state.lock().least_epoch;
-            self.reach(job.epoch.max(least)).map_err(|error| self.blame(&job, error))?;
-            let engine = self.epochs.engine();
-            let (program, args) = self.prepare(&engine, &job)?;
-            let mut state = self.state.lock();
-            if job.reporter.is_answered() {
-                return Err(cancelled());
-            }
-            if state.least_epoch == least {
-                state.preparing = None;
-                state.collective = Some(Collective {
-                    reporter: job.reporter.clone(),
-                    position: job.position,
-                    program: job.program.clone(),
-                    engine: engine.clone(),
-                    running: None,
-                });
-                break (engine, program, args);
-            }
-        };
-        let began = Instant::now();
-        if let Some(running) = self.launch(&engine, &mut job, &program, args)? {
-            if let Some(own) =
-                self.state.lock().collective.as_mut().filter(|c| c.position == job.position)
-            {
-                own.running = Some(running.clone());
-            }
-            engine.wait(&running).map_err(|error| self.blame(&job, error))?;
-        }
-        Ok(began.elapsed())
-    }
-
-    fn reach(&self, epoch: Epoch) -> Result<()> {
-        self.epochs.reach(epoch, &self.table, &self.programs)
     }
 
     fn prepare(
@@ -279,7 +204,7 @@ impl Launcher {
                 arguments::gather(engine, &job.program, &job.args, &self.table.budget, &drain)?;
             Ok((program, args))
         };
-        prepare().map_err(|error| self.blame(job, error))
+        prepare().map_err(|error| self.blame(&job.program, error))
     }
 
     fn launch(
@@ -297,54 +222,69 @@ impl Launcher {
         let started = engine.launch(program, &args, launch_id(job.position));
         // Before the results are charged, or the budget would count a donated argument twice.
         job.args.clear();
-        let started = started.map_err(|error| self.blame(job, error))?;
+        let started = started.map_err(|error| self.blame(&job.program, error))?;
         // A collective launch may yet be failed by another worker, which its readers must learn.
+        // So may the inputs of any launch on an engine that queues.
         let is_final = started.running.is_none()
+            && !self.queues
             && started.results.len() <= FEW_RESULTS
             && !job.program.program.signature.collective;
         for (buffer, array) in job.reporter.outputs.iter().zip(started.results) {
             let resident = Resident { engine: engine.clone(), array };
             match buffer.upgrade() {
                 Some(buffer) if is_final => buffer.finish(resident),
-                Some(buffer) => buffer.start(resident),
+                Some(buffer) => buffer.start(resident, job.reporter.ending.clone()),
                 None => {}
             }
         }
         Ok(started.running)
     }
 
-    fn blame(&self, job: &Job, error: Error) -> Error {
-        self.uplink.blame(&job.program.program.signature.name, error)
+    fn in_flight(
+        &self,
+        job: &Job,
+        engine: Arc<dyn Engine>,
+        running: Result<Option<EngineObject>>,
+        inputs: Vec<Ending>,
+        began: Instant,
+    ) -> InFlight {
+        let (uplink, program) = (self.uplink.clone(), job.program.clone());
+        let wait = Box::new(move || {
+            let ended = running?.map_or(Ok(()), |running| engine.wait(&running));
+            ended.map_err(|error| uplink.blame(&program.program.signature.name, error))
+        });
+        InFlight { lane: Lane::Launches(job.program.devices[0]), began, inputs, wait }
     }
 
-    /// When a launch fails on one device, the others wait for it in their next collective, and so
-    /// does the launch thread. Reporting the failure makes the controller abort them.
-    fn watch(&self) {
-        let mut seen = 0;
-        loop {
-            std::thread::sleep(CHECK_EVERY);
-            if self.state.lock().has_garbage {
-                self.wake.notify_all();
-            }
-            let Some(collective) = self.state.lock().collective.clone() else { continue };
-            let Collective { reporter, position, program, engine, running } = collective;
-            if std::mem::replace(&mut seen, position) == position
-                && let Err(error) = engine.check(running.as_ref())
-            {
-                reporter.fail(self.uplink.blame(&program.program.signature.name, error));
-            }
+    fn blame(&self, program: &LoadedProgram, error: Error) -> Error {
+        self.uplink.blame(&program.program.signature.name, error)
+    }
+}
+
+impl Queued {
+    fn reporter(&self) -> &Arc<Reporter> {
+        match self {
+            Self::Launch(job) => &job.reporter,
+            Self::Copy(copy) => &copy.reporter,
         }
     }
 }
 
-fn wait_for_arguments(job: &Job, finished: bool) -> Result<()> {
-    for (buffer, _) in job.args.iter().flat_map(Input::shards) {
-        if job.reporter.is_answered() {
+/// Blocks until an op can take its inputs, or with `finished` until they can be read. Returns the
+/// ends of the ops that are still making them.
+fn wait_for_inputs(op: &Reporter, inputs: &[Input], finished: bool) -> Result<Vec<Ending>> {
+    let mut endings = Vec::new();
+    for (buffer, _) in inputs.iter().flat_map(Input::shards) {
+        if op.is_answered() {
             break;
         }
-        buffer.wait(finished)?;
+        if let Some(ending) = buffer.wait(finished)?
+            && !endings.last().is_some_and(|last| Arc::ptr_eq(last, &ending))
+        {
+            endings.push(ending);
+        }
     }
-    if job.reporter.is_answered() { Err(cancelled()) } else { Ok(()) }
+    if op.is_answered() { Err(cancelled()) } else { Ok(endings) }
 }
 
 fn cancelled() -> Error {

@@ -1,9 +1,11 @@
 //! The launch thread, from a worker's commands to its engine's calls and its reports.
 
 mod arguments;
+mod copies;
 mod errors;
 mod fake;
 mod harness;
 mod order;
+mod queued;
 mod recovery;
 mod urgent;

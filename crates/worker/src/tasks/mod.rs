@@ -24,6 +24,7 @@ use tokio::sync::oneshot;
 
 use self::host_io::{Arrivals, Chunk, Intake};
 use crate::buffers::buffer::{Buffer, SETTLING};
+use crate::buffers::imports::Import;
 use crate::dispatch::Worker;
 use crate::reporter::Reporter;
 use crate::{Context, Input, Outcome, Output, Sinks};
@@ -138,6 +139,7 @@ impl Worker {
             .collect::<Result<_>>()
             .and_then(open)
         {
+            Ok(inputs) if self.launcher.try_copy(&reporter, &work, &inputs, &buffers) => return,
             Ok(inputs) if table.budget.has_own_memory => self.off_devices(inputs, &work, &buffers),
             Ok(inputs) => inputs,
             Err(error) => return reporter.fail(self.uplink.blame("a task", error)),
@@ -170,8 +172,9 @@ impl Worker {
             let run = std::panic::AssertUnwindSafe(node.run_task(context, work, &buffers, fed));
             let panicked = |_| Err(Error::new(Code::Unknown, "a bug in byway: a task panicked"));
             match run.catch_unwind().await.unwrap_or_else(panicked) {
-                Ok(outcome) => {
+                Ok((outcome, import)) => {
                     let settling = SETTLING.read();
+                    import.into_iter().for_each(|import| node.imports.settle(import));
                     buffers
                         .into_iter()
                         .zip(outcome.outputs)
@@ -223,7 +226,7 @@ impl Worker {
         work: Work,
         buffers: &[Arc<Buffer>],
         arrivals: Option<Arrivals>,
-    ) -> Result<Outcome> {
+    ) -> Result<(Outcome, Option<Import>)> {
         // An input's error passes on as it is: it already names where it arose.
         for input in context.inputs.iter().filter(|_| !matches!(work, Work::Snapshot(_))) {
             input.ready().await?;
@@ -232,6 +235,8 @@ impl Worker {
             turn.wait().await;
         }
         let _span = span(&context, &work, buffers);
+        // What a feature makes may be meant for the next feature, which reads it on the host.
+        let is_imported = !matches!(work, Work::Feature { .. });
         let (name, work): (String, BoxFuture<'_, _>) = match (work, arrivals) {
             (Work::Upload { parts }, Some(arrivals)) => {
                 ("an upload".into(), host_io::upload(context, parts, arrivals).boxed())
@@ -258,7 +263,14 @@ impl Worker {
             let bytes = buffers.iter().map(|buffer| buffer.cost()).fold(0, u64::saturating_add);
             self.launcher.table.budget.admit(bytes)?;
             buffers.iter().for_each(|buffer| buffer.charge());
-            check(work.await?, buffers)
+            let outcome = check(work.await?, buffers)?;
+            let import = match (buffers, &outcome.outputs[..]) {
+                ([buffer], [shards]) if is_imported => {
+                    self.imports.start(self.launcher.epochs.engine(), buffer, shards).await?
+                }
+                _ => None,
+            };
+            Ok((outcome, import))
         };
         checked.await.map_err(|error| self.uplink.blame(&name, error))
     }

@@ -93,7 +93,8 @@ class Executable:
         self._cpu, self._client = cpu, client
         self._devices = cpu.local_devices()
         stats = cpu.get_compiled_memory_stats()
-        self._growth = stats.output_size_in_bytes - stats.alias_size_in_bytes
+        is_offloaded = "device" not in cpu.get_output_memory_kinds()[0]
+        self._growth = 0 if is_offloaded else stats.output_size_in_bytes - stats.alias_size_in_bytes
 
     def __getattr__(self, name):
         return getattr(self._cpu, name)

@@ -11,9 +11,9 @@ use byway_array::{DeviceId, ShardSpec};
 use byway_protocol::{
     Compiled, DeviceInfo, Error, Inspection, Program, Result, ShardLayout, Topology, XlaSource,
 };
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
-use crate::{Engine, EngineObject, Platform, Setup, Started};
+use crate::{Engine, EngineObject, NewShard, Platform, Setup, Started};
 
 /// The size of every shard. All its bytes are equal, and are called its value.
 pub const SHARD_BYTES: usize = 4;
@@ -21,8 +21,20 @@ pub const SHARD_BYTES: usize = 4;
 /// The name of a program that no engine can load.
 pub const UNLOADABLE: &str = "unloadable";
 
+/// What a platform's engines are like.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Cpu,
+    /// As on the CPU, but one lasts through all epochs.
+    Kept,
+    /// It is kept, has memory of its own, and queues its work.
+    Gpu,
+}
+
 pub struct FakePlatform {
-    keeps_engine: bool,
+    kind: Kind,
+    /// No import or copy ends while this is locked for writing.
+    pub link: Arc<RwLock<()>>,
     engines: AtomicU32,
     runs: mpsc::Sender<Arc<Run>>,
     calls: Arc<Mutex<Vec<Call>>>,
@@ -36,6 +48,9 @@ pub enum Call {
     Load { engine: u32 },
     Abort { engine: u32, launch_id: i32 },
     Renew,
+    Import,
+    Export,
+    Copy,
     CollectGarbage,
 }
 
@@ -59,11 +74,14 @@ pub enum Origin {
     ImportWritable { is_unread: bool },
     Assemble,
     Duplicate,
+    Copy,
     Launch,
 }
 
 struct FakeEngine {
     number: u32,
+    kind: Kind,
+    link: Arc<RwLock<()>>,
     runs: mpsc::Sender<Arc<Run>>,
     calls: Arc<Mutex<Vec<Call>>>,
 }
@@ -74,9 +92,9 @@ struct Array {
 }
 
 impl FakePlatform {
-    pub fn new(keeps_engine: bool, runs: mpsc::Sender<Arc<Run>>) -> Self {
-        let (engines, calls, threads) = Default::default();
-        Self { keeps_engine, engines, runs, calls, threads }
+    pub fn new(kind: Kind, runs: mpsc::Sender<Arc<Run>>) -> Self {
+        let (link, engines, calls, threads) = Default::default();
+        Self { kind, link, engines, runs, calls, threads }
     }
 
     pub fn count(&self, call: Call) -> usize {
@@ -125,7 +143,7 @@ impl Platform for FakePlatform {
     }
 
     fn keeps_engine(&self) -> bool {
-        self.keeps_engine
+        self.kind != Kind::Cpu
     }
 
     fn preset(&self, _: &str, _: &Topology) -> Option<Bytes> {
@@ -134,7 +152,13 @@ impl Platform for FakePlatform {
 
     fn start(&self, _: &Setup) -> Result<Arc<dyn Engine>> {
         let number = self.engines.fetch_add(1, SeqCst);
-        Ok(Arc::new(FakeEngine { number, runs: self.runs.clone(), calls: self.calls.clone() }))
+        Ok(Arc::new(FakeEngine {
+            number,
+            kind: self.kind,
+            link: self.link.clone(),
+            runs: self.runs.clone(),
+            calls: self.calls.clone(),
+        }))
     }
 
     fn host_thread(&self, body: Box<dyn FnOnce() + Send>) {
@@ -154,7 +178,11 @@ impl Engine for FakeEngine {
     }
 
     fn own_memory(&self) -> Option<u64> {
-        None
+        self.queues().then_some(u64::MAX)
+    }
+
+    fn queues(&self) -> bool {
+        self.kind == Kind::Gpu
     }
 
     fn compile(&self, _: &XlaSource) -> Result<(Compiled, EngineObject)> {
@@ -174,6 +202,7 @@ impl Engine for FakeEngine {
     }
 
     fn import(&self, _: &ShardLayout, shards: &[(DeviceId, Bytes)]) -> Result<EngineObject> {
+        self.calls.lock().push(Call::Import);
         Ok(self.array(Origin::Import, shards.iter().map(|shard| shard.1[0]).collect()))
     }
 
@@ -187,11 +216,13 @@ impl Engine for FakeEngine {
         Ok(self.array(origin, shards.iter().map(|shard| shard.1[0]).collect()))
     }
 
-    fn wait_for_import(&self, _: &EngineObject) -> Result<()> {
+    fn wait_for_array(&self, _: &EngineObject) -> Result<()> {
+        drop(self.link.read());
         Ok(())
     }
 
     fn export(&self, _: &ShardLayout, array: &EngineObject, shard: usize) -> Result<Bytes> {
+        self.calls.lock().push(Call::Export);
         Ok(vec![self.open::<Array>(array)?.values[shard]; SHARD_BYTES].into())
     }
 
@@ -202,6 +233,13 @@ impl Engine for FakeEngine {
 
     fn duplicate(&self, array: &EngineObject) -> Result<EngineObject> {
         Ok(self.array(Origin::Duplicate, self.open::<Array>(array)?.values.clone()))
+    }
+
+    fn copy(&self, _: &ShardLayout, shards: &[NewShard]) -> Result<EngineObject> {
+        self.calls.lock().push(Call::Copy);
+        let pieces = shards.iter().map(|shard| &shard.pieces[0]);
+        let values = pieces.map(|piece| Ok(self.open::<Array>(&piece.array)?.values[piece.shard]));
+        Ok(self.array(Origin::Copy, values.collect::<Result<_>>()?))
     }
 
     fn launch(

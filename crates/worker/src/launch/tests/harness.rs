@@ -7,16 +7,17 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use byway_array::{DType, DeviceId, DeviceList, MemoryKind, Shape, ShardSpec};
+use byway_array::{DType, DeviceId, DeviceList, MemoryKind, Region, Shape, ShardSpec};
 use byway_protocol::{
-    BufferId, Command, Epoch, Error, Launch, OpId, Program, ProgramId, Report, Result, ShardLayout,
-    Shards, Signature, Topology, Welcome, WorkerId, XlaSource,
+    BufferId, Build, Command, Epoch, Error, Launch, NewBuffer, OpId, Origin, Program, ProgramId,
+    Report, Result, SessionId, ShardLayout, Shards, Signature, Task, Topology, Welcome, Work,
+    WorkerId, XlaSource,
 };
 use byway_transport::{FrameReader, Outbox};
 use tokio::io::DuplexStream;
 use tokio::runtime::Runtime;
 
-use super::fake::{FakePlatform, Run, SHARD_BYTES};
+use super::fake::{FakePlatform, Kind, Run, SHARD_BYTES};
 use crate::buffers::buffer::Buffer;
 use crate::dispatch::Worker;
 use crate::launch::{Launcher, launch_id};
@@ -44,15 +45,19 @@ pub struct Harness {
 
 impl Harness {
     pub fn new() -> Self {
-        Self::start(u64::MAX, false)
+        Self::start(u64::MAX, Kind::Cpu)
     }
 
     pub fn with_memory(memory: u64) -> Self {
-        Self::start(memory, false)
+        Self::start(memory, Kind::Cpu)
     }
 
     pub fn that_keeps_its_engine() -> Self {
-        Self::start(u64::MAX, true)
+        Self::start(u64::MAX, Kind::Kept)
+    }
+
+    pub fn that_queues(memory: u64) -> Self {
+        Self::start(memory, Kind::Gpu)
     }
 
     pub fn launcher(&self) -> &Launcher {
@@ -98,6 +103,27 @@ impl Harness {
     pub fn launch_and_free(&self, number: u64, program: ProgramId, args: &[u64]) {
         let free = args.iter().copied().map(BufferId).collect();
         self.send(Command::Launch(Launch { free, ..launch(number, program, args) }));
+    }
+
+    /// Has each device of a new buffer take the shard that the other has of `source`.
+    pub fn swap(&self, number: u64, source: u64, memory: MemoryKind) {
+        let spec = ShardSpec { memory, ..layout().spec };
+        let build = |(to, device)| Build {
+            devices: vec![to],
+            pieces: vec![(Origin::Local { device, region: None }, Region::whole(&spec.shape))],
+        };
+        let builds = DEVICES.into_iter().zip(DEVICES.into_iter().rev()).map(build).collect();
+        let devices = DeviceList::new(DEVICES.to_vec()).unwrap();
+        let task = Task {
+            op: OpId(number),
+            session: SessionId(0),
+            inputs: vec![Shards::Whole(BufferId(source))],
+            first_output: BufferId(number),
+            outputs: vec![Arc::new(NewBuffer { devices, spec })],
+            work: Work::Transfer { sends: Vec::new(), builds },
+        };
+        let _runtime = self.runtime.enter();
+        self.send(Command::Task(Box::new(task)));
     }
 
     pub fn resume(&self, through: u64, epoch: u64) {
@@ -179,10 +205,10 @@ impl Harness {
         assert!(matches!(report, Report::Alive(0)), "unexpected {report:?}");
     }
 
-    fn start(memory: u64, keeps_engine: bool) -> Self {
+    fn start(memory: u64, kind: Kind) -> Self {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let ((sender, runs), (writer, reader)) = (mpsc::channel(), tokio::io::duplex(1 << 16));
-        let platform = Arc::new(FakePlatform::new(keeps_engine, sender));
+        let platform = Arc::new(FakePlatform::new(kind, sender));
         let (worker, ip, topology) = (WorkerId(0), Ipv4Addr::LOCALHOST.into(), Topology::new([2]));
         let welcome = Welcome { worker, topology, epoch: Epoch(0), ip, silence_timeout: TIMEOUT };
         let options = Options {

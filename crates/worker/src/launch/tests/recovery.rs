@@ -63,7 +63,7 @@ fn a_failure_on_one_device_is_reported_while_the_others_wait_and_is_final() {
     run.fail_one_device(Error::invalid("bad index"));
     assert_eq!(&*worker.failure(2).message, "step failed on worker 0: bad index");
     run.end(Ok(()));
-    until(|| worker.launcher().state.lock().collective.is_none());
+    until(|| worker.launcher().state.lock().collectives.is_empty());
     assert_paused_at(&mut worker, 2);
     assert!(worker.read(2).is_err());
 }
