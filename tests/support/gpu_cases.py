@@ -1,13 +1,17 @@
 """Ordinary JAX for all the devices that there are. `gpu.py` runs it natively and under byway.
 
-It writes each case's result, and the time of a training step, to the file that it is given.
+It writes each case's result, and each timing, to the file that it is given.
 """
 
+import os
+import signal
 import sys
 import tempfile
+import threading
 import time
 from functools import partial
 
+import byway
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,13 +22,25 @@ from jax.experimental.pallas import triton
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+LEAVES = 500
 
-def mesh():
-    return Mesh(np.array(jax.devices()), "x")
+
+def mesh(devices=None):
+    return Mesh(np.array(devices or jax.devices()), "x")
 
 
 def is_gpu():
     return jax.default_backend() == "gpu"
+
+
+def is_real_gpu():
+    return is_gpu() and "simulated" not in jax.devices()[0].client.platform_version
+
+
+def halves():
+    """Two meshes, which are disjoint unless there is only one device."""
+    devices, half = jax.devices(), max(jax.device_count() // 2, 1)
+    return mesh(devices[:half]), mesh(devices[-half:])
 
 
 def rows(*shape, dtype=np.float32):
@@ -108,22 +124,159 @@ def calibration_ranges():
     return [counting.statistics().range("x", method) for method in ("min_max", "average_min_max")]
 
 
-def step_seconds():
-    @partial(jax.jit, donate_argnums=0)
-    def step(weights, x):
-        return weights - 1e-3 * jax.grad(lambda w: jnp.tanh(jnp.tanh(x @ w) @ w).mean())(weights)
+def copies_between_devices():
+    x, (first, second) = rows(64, 64 * jax.device_count()) + 1, halves()
+    places = (first, P("x")), (second, P("x")), (mesh(), P(None, "x")), (first, P())
+    for place in places:
+        x = jax.device_put(x, NamedSharding(*place))
+    return x
 
-    width = 4096 if is_gpu() else 256
-    x = rows(width, width, dtype=jnp.bfloat16)
-    weights = jax.device_put(np.eye(width, dtype=jnp.bfloat16), NamedSharding(mesh(), P()))
+
+class Training:
+    """A model of many small leaves and one matrix, whose step takes a fresh batch."""
+
+    def __init__(self, on):
+        width = 2048 if is_real_gpu() else 32
+        self._rows, self._random = NamedSharding(on, P("x")), np.random.default_rng(0)
+        self._batches = self._random.normal(size=(4, 64 * on.size, width)).astype(np.float32)
+        leaves = [np.full(width, n / LEAVES, np.float32) for n in range(LEAVES)]
+        self.state = jax.device_put(
+            (np.eye(width, dtype=np.float32), leaves), NamedSharding(on, P())
+        )
+
+    def step(self):
+        batch = jax.device_put(self._batches[self._random.integers(4)], self._rows)
+        self.state = self._step(self.state, batch)
+        return self.state[0]
+
+    def compile(self):
+        self._step.lower(self.state, jax.device_put(self._batches[0], self._rows)).compile()
+
+    def value(self):
+        return np.concatenate([np.asarray(self.state[0])[0], self.state[1][0], self.state[1][-1]])
+
+    @staticmethod
+    @partial(jax.jit, donate_argnums=0)
+    def _step(state, x):
+        weights, leaves = state
+        gradient = jax.grad(lambda w: jnp.tanh(jnp.tanh(x @ w) @ w).mean())(weights)
+        return weights - gradient, [0.9 * leaf + gradient[0] for leaf in leaves]
+
+
+def many_leaves_and_fresh_batches():
+    training = Training(mesh())
+    for _ in range(10):
+        training.step()
+    return training.value()
+
+
+def two_meshes_at_once():
+    trainings = [Training(half) for half in halves()]
+    for _ in range(10):
+        for training in trainings:
+            training.step()
+    return [training.value() for training in trainings]
+
+
+def seconds_of(step):
+    """The time of one call among many, whose results are waited for only at the end."""
     times = []
     for _ in range(6):
         began = time.perf_counter()
         for _ in range(20):
-            weights = step(weights, x)
-        weights.block_until_ready()
+            result = step()
+        jax.block_until_ready(result)
         times.append((time.perf_counter() - began) / 20)
     return np.median(times[1:])
+
+
+def step_with_one_weight():
+    @partial(jax.jit, donate_argnums=0)
+    def step(weights, x):
+        return weights - 1e-3 * jax.grad(lambda w: jnp.tanh(jnp.tanh(x @ w) @ w).mean())(weights)
+
+    def advance():
+        nonlocal weights
+        weights = step(weights, x)
+        return weights
+
+    width = 4096 if is_real_gpu() else 256
+    x = rows(width, width, dtype=jnp.bfloat16)
+    weights = jax.device_put(np.eye(width, dtype=jnp.bfloat16), NamedSharding(mesh(), P()))
+    return seconds_of(advance)
+
+
+def step_with_500_leaves_and_a_fresh_batch():
+    return seconds_of(Training(mesh()).step)
+
+
+def step_on_half_of_the_devices():
+    return seconds_of(Training(halves()[0]).step)
+
+
+def step_on_both_halves():
+    trainings = [Training(half) for half in halves()]
+    return seconds_of(lambda: [training.step() for training in trainings])
+
+
+def copy_to_another_device():
+    x = (
+        jax.device_put(np.ones(1 << (24 if is_real_gpu() else 16), np.float32), jax.devices()[0])
+        + 1
+    )
+    return seconds_of(lambda: jax.device_put(x, jax.devices()[-1], may_alias=False))
+
+
+def save_beside_a_donating_step(shard_bytes):
+    """Saves state of this size on each device while steps overwrite it, and restores it."""
+    sharding = NamedSharding(mesh(), P("x"))
+    shape = (jax.device_count(), shard_bytes // 32)
+    step = jax.jit(lambda state: [x + 1 for x in state], donate_argnums=0)
+    ones = jax.jit(lambda: jnp.ones(shape), out_shardings=sharding)
+    state = step([ones() for _ in range(8)])
+    like = [jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding)] * 8
+    with tempfile.TemporaryDirectory() as folder, ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(f"{folder}/saved", state)
+        state = step(step(state))
+        checkpointer.wait_until_finished()
+        last = float(state[-1].max())
+        for x in state:
+            x.delete()
+        restored = checkpointer.restore(f"{folder}/saved", like)
+        print(last, min(float(x.min()) for x in restored), max(float(x.max()) for x in restored))
+
+
+def train_through_a_kill(kill_at, path):
+    """Kills the first worker during a step, unless that is None. A script that is told of the loss
+    starts again. Writes the final state, the seconds that the steps took, and what it was told."""
+    errors, began = [], None
+    while True:
+        try:
+            training = Training(mesh())
+            # Compiling would otherwise wait for the worker that is stopped.
+            training.compile()
+            for number in range(20):
+                if number == kill_at and began is None:
+                    jax.block_until_ready(training.state)
+                    began = kill_in_next_collective()
+                training.step()
+            value = training.value()
+            break
+        except jax.errors.JaxRuntimeError as error:
+            errors.append(str(error))
+            if "DATA_LOSS" not in str(error) or time.perf_counter() > began + 600:
+                raise
+            time.sleep(1)
+    seconds = time.perf_counter() - began if began else 0
+    np.savez(path, value=value, seconds=seconds, errors=errors)
+
+
+def kill_in_next_collective():
+    """Stops the first worker, so that the others wait for it, and kills it a second later."""
+    victim = byway.status()["workers"][0]["pid"]
+    os.kill(victim, signal.SIGSTOP)
+    threading.Timer(1, os.kill, [victim, signal.SIGKILL]).start()
+    return time.perf_counter() + 1
 
 
 CASES = [
@@ -136,6 +289,20 @@ CASES = [
     offloading,
     checkpoint,
     calibration_ranges,
+    copies_between_devices,
+    many_leaves_and_fresh_batches,
+    two_meshes_at_once,
+]
+
+# These call kernels that a simulated GPU lacks.
+NEED_CUDA = [cudnn_attention, pallas_kernel, linear_algebra, callback]
+
+TIMINGS = [
+    step_with_one_weight,
+    step_with_500_leaves_and_a_fresh_batch,
+    step_on_half_of_the_devices,
+    step_on_both_halves,
+    copy_to_another_device,
 ]
 
 
@@ -146,7 +313,9 @@ def main(path):
     names = ("platform", "device_kind", "compute_capability")
     results = {"device": [str(getattr(device, name, None)) for name in names]}
     results["device"].append(device.client.platform_version)
-    for case in (*CASES, step_seconds):
+    for case in (*CASES, *TIMINGS):
+        if case in NEED_CUDA and is_gpu() and not is_real_gpu():
+            continue
         try:
             results[case.__name__] = np.asarray(case()).astype(np.float64)
         except Exception as error:  # noqa: BLE001

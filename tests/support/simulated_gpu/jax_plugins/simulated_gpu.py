@@ -13,6 +13,7 @@ devices, and counts as finished only when it has had its turn there. These varia
 """
 
 import collections
+import functools
 import json
 import os
 import threading
@@ -22,6 +23,7 @@ from pathlib import Path
 
 import jax
 from jax._src import distributed, hardware_utils, lib, xla_bridge
+from jax._src.sharding_impls import GSPMDSharding
 from jaxlib import _jax, xla_client
 
 GPUS = 4
@@ -30,10 +32,16 @@ MEMORY_BYTES = 64 << 20
 # Only an allocation of this size or more is checked against the device's memory.
 CHECKED_BYTES = 1 << 20
 
+REPLICATED = xla_client.HloSharding.replicate()
+
 NAME = os.environ.get("SIMULATED_GPU_PLATFORM", "cuda")
 SECONDS = float(os.environ.get("SIMULATED_GPU_SECONDS", "0"))
 BANDWIDTH = float(os.environ.get("SIMULATED_GPU_BANDWIDTH", "inf"))
 FOLDER = os.environ.get("SIMULATED_GPU_FOLDER")
+
+# jaxlib's own, which the simulation wraps.
+put = _jax.batched_device_put
+to_numpy = _jax.ArrayImpl._single_device_array_to_np_array_did_copy
 
 KIND, CAPABILITY, VERSION = {
     "cuda": ("NVIDIA H100 80GB HBM3", "9.0", "simulated cuda 13000"),
@@ -88,10 +96,19 @@ class Token:
             time.sleep(0.005)
 
 
+def move(shard, device):
+    """A copy on a device of another client."""
+    sharding = GSPMDSharding([device], REPLICATED, memory_kind=shard.sharding.memory_kind)
+    value = to_numpy(shard)[0]
+    return put(shard.aval, sharding, [value], [device], force_copy=True, enable_x64=True)
+
+
 class Executable:
-    def __init__(self, cpu, client):
-        self._cpu, self._client = cpu, client
-        self._devices = cpu.local_devices()
+    def __init__(self, cpu, client, devices, binary=None):
+        # One that was deserialized would lose its kernels if it were serialized again.
+        self._binary = binary
+        self._cpu, self._client, self._ids = cpu, client, [device.id for device in devices]
+        self._devices, self._twin = cpu.local_devices(), (None, None)
         stats = cpu.get_compiled_memory_stats()
         is_offloaded = "device" not in cpu.get_output_memory_kinds()[0]
         self._growth = 0 if is_offloaded else stats.output_size_in_bytes - stats.alias_size_in_bytes
@@ -101,8 +118,11 @@ class Executable:
 
     def execute_sharded(self, args, with_tokens=False, launch_id=0):
         self._client.admit(self._devices, self._growth)
-        outcome = self._cpu.execute_sharded(args, True, launch_id)
-        outcome.consume_token().block_until_ready()
+        if self._client.is_renewed and len(self._ids) > len(self._devices):
+            outcome = self._compute_on_twin(args, launch_id)
+        else:
+            outcome = self._cpu.execute_sharded(args, True, launch_id)
+            outcome.consume_token().block_until_ready()
         ids = [device.id for device in self._devices]
         start, end = queues.push(ids, SECONDS)
         record("launch", devices=ids, start=start, end=end)
@@ -110,6 +130,30 @@ class Executable:
             consume_token=lambda: Token(end),
             consume_with_handlers=outcome.consume_with_handlers,
             disassemble_into_single_device_arrays=outcome.disassemble_into_single_device_arrays,
+        )
+
+    def _compute_on_twin(self, args, launch_id):
+        """Unlike NCCL, Gloo connects a list of devices only once, so each epoch has its client."""
+        client = self._client.twin()
+        by_id = {device.id: device for device in client.devices()}
+        if self._twin[0] is not client:
+            devices = _jax.DeviceList(tuple(by_id[number] for number in self._ids))
+            binary = self._binary or self.serialize()
+            self._twin = client, client.deserialize_executable(binary, devices, None)
+        local = [by_id[device.id] for device in self._devices]
+
+        def lend(array):
+            sharding = GSPMDSharding(local, REPLICATED, memory_kind=array.sharding.memory_kind)
+            shards = list(map(move, array._arrays, local))
+            return _jax.ArrayImpl(array.aval, sharding, shards, True, True)
+
+        outcome = self._twin[1].execute_sharded(list(map(lend, args)), True, launch_id)
+        outcome.consume_token().block_until_ready()
+        results = outcome.disassemble_into_single_device_arrays()
+        results = [list(map(move, shards, self._devices)) for shards in results]
+        return types.SimpleNamespace(
+            consume_with_handlers=lambda all: [f(x) for f, x in zip(all, results, strict=True)],
+            disassemble_into_single_device_arrays=lambda: results,
         )
 
 
@@ -124,13 +168,18 @@ class Client:
             visible = jax.config.read("jax_cuda_visible_devices")
         print(f"simulating GPUs {visible}", flush=True)
         record("start", visible=visible, flags=os.environ.get("XLA_FLAGS", "").split())
-        self._cpu = xla_client.make_cpu_client(
-            distributed_client=store,
-            node_id=state.process_id,
-            num_nodes=state.num_processes,
-            collectives=store and _jax.make_gloo_tcp_collectives(store, "127.0.0.1"),
-            num_devices=len(visible.split(",")),
-        )
+        node, nodes = state.process_id, state.num_processes
+
+        def connect():
+            return xla_client.make_cpu_client(
+                distributed_client=store,
+                node_id=node,
+                num_nodes=nodes,
+                collectives=store and _jax.make_gloo_tcp_collectives(store, "127.0.0.1"),
+                num_devices=len(visible.split(",")),
+            )
+
+        self._cpu, self.twin, self._epochs = connect(), functools.cache(connect), 0
         jax.Device.device_kind = property(lambda device: KIND if self._owns(device) else "cpu")
         self._intercept_arrays()
         # Only a plugin's client watches the list of tasks.
@@ -140,12 +189,23 @@ class Client:
     def __getattr__(self, name):
         return getattr(self._cpu, name)
 
+    @property
+    def is_renewed(self):
+        return self._epochs > 1
+
+    def begin_epoch(self):
+        self._epochs += 1
+        self.twin.cache_clear()
+
     def compile_and_load(self, module, devices, options, *args):
         record("compile", overrides=dict(options.env_option_overrides))
-        return Executable(self._cpu.compile_and_load(module, devices, options, *args), self)
+        return Executable(
+            self._cpu.compile_and_load(module, devices, options, *args), self, devices
+        )
 
-    def deserialize_executable(self, *args):
-        return Executable(self._cpu.deserialize_executable(*args), self)
+    def deserialize_executable(self, binary, devices, *args):
+        cpu = self._cpu.deserialize_executable(binary, devices, *args)
+        return Executable(cpu, self, devices, binary)
 
     def admit(self, devices, size):
         """Fails unless each device has room for so many more bytes beside its live arrays."""
@@ -168,9 +228,8 @@ class Client:
         return device.client is self._cpu
 
     def _intercept_arrays(self):
-        array, put = _jax.ArrayImpl, _jax.batched_device_put
+        array = _jax.ArrayImpl
         copy, is_ready = _jax.batched_copy_array_to_devices_with_sharding, array.is_ready
-        to_numpy = array._single_device_array_to_np_array_did_copy
 
         def on_device(sharding):
             devices = sharding._device_assignment
@@ -211,7 +270,11 @@ class Client:
 def initialize():
     from byway._worker import plugin
 
-    plugin.ABORT_SECONDS = 2.0
+    def renew(engine, stock=plugin.Engine.renew):
+        stock(engine)
+        engine._client.begin_epoch()
+
+    plugin.ABORT_SECONDS, plugin.Engine.renew = 2.0, renew
     if NAME == "cuda":
         lib.cuda_versions = types.SimpleNamespace(cuda_device_count=lambda: GPUS)
     if NAME == "rocm":
