@@ -115,6 +115,7 @@ impl Harness {
         let builds = DEVICES.into_iter().zip(DEVICES.into_iter().rev()).map(build).collect();
         let devices = DeviceList::new(DEVICES.to_vec()).unwrap();
         let task = Task {
+            attempt: 0,
             op: OpId(number),
             session: SessionId(0),
             inputs: vec![Shards::Whole(BufferId(source))],
