@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 
+import pytest
 from harness import (
     BYWAY,
     Up,
@@ -13,7 +14,6 @@ from harness import (
     byway_run,
     byway_up,
     code,
-    eventually,
     is_gone,
     pids,
 )
@@ -103,10 +103,11 @@ def test_a_signalled_worker_waits_for_the_clients_without_troubling_the_other_wo
         ):
             assert client.stdout.readline() == "2\n"
             worker.terminate()
-            assert "the clients have" in next(line for line in worker.stderr if "TERM" in line)
+            assert "while needed" in next(line for line in worker.stderr if "TERM" in line)
             polls, asked = own.writes["up"], other.writes["down"]
-            eventually(lambda: own.writes["up"] >= polls + 12)
-            assert other.writes["down"] - asked <= 1
+            with pytest.raises(subprocess.TimeoutExpired):
+                worker.wait(2)
+            assert own.writes["up"] - polls <= 1 and other.writes["down"] - asked <= 1
             client.communicate("\n")
             assert worker.wait() == 0
 

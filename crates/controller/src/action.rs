@@ -42,6 +42,8 @@ pub enum Action {
     Forget(SessionId, Vec<OpId>, Vec<KeptId>),
     /// A session has begun to wait for a recovery, or no longer does.
     Recovering(SessionId, bool),
+    /// Tell this session's script of a preemption.
+    Preempt(SessionId),
     /// Take these host buffers from the client, and throw them away.
     Discard(SessionId, Vec<Handle>),
     /// Put this in a client's callback queue.
@@ -76,6 +78,13 @@ pub enum MembershipChange {
     Up(WorkerId),
     /// Every slot has had a worker that was up, so clients can be served from now on.
     Formed,
+    /// A process that had notice is no longer needed, and must be told to exit.
+    Released {
+        /// Its slot.
+        worker: WorkerId,
+        /// What the requests that it has not answered fail with.
+        error: Error,
+    },
     /// A process is no longer a worker.
     Lost {
         /// Its slot.

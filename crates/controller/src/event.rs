@@ -57,6 +57,8 @@ pub enum Event {
     },
     /// Whoever starts the workers of this slot has stopped trying.
     NoReplacement(WorkerId),
+    /// The controller's own process has notice, and so the whole job is about to be ended.
+    Preempted,
     /// A worker's process has printed a line. The last few are shown if it is lost.
     Printed {
         /// Its slot.

@@ -32,6 +32,7 @@ mod handles;
 mod interrupt;
 mod liveness;
 mod membership;
+mod notices;
 mod numbering;
 mod ops;
 mod parked;
@@ -75,6 +76,7 @@ pub struct Controller {
     now: Instant,
     timers: BTreeSet<(Instant, Timer)>,
     membership: membership::Membership,
+    notices: notices::Notices,
     probes: liveness::Probes,
     stalls: stalls::Stalls,
     teams: fan_out::Teams,
@@ -105,6 +107,7 @@ enum Timer {
     Stalls,
     Parked,
     Recovery,
+    Notices,
     Deadline(RequestId),
 }
 
@@ -118,6 +121,7 @@ impl Controller {
                 (now + config.stall_interval(), Timer::Stalls),
             ]),
             membership: membership::Membership::new(config.workers),
+            notices: Default::default(),
             probes: Default::default(),
             stalls: Default::default(),
             teams: fan_out::Teams::new(&config),
@@ -154,6 +158,7 @@ impl Controller {
             Event::Disconnected(worker, cause) => self.lose(worker, &cause),
             Event::ProcessEnded { worker, pid, cause } => self.process_ended(worker, pid, &cause),
             Event::NoReplacement(worker) => self.no_replacement(worker),
+            Event::Preempted => self.preempt_job(),
             Event::Printed { worker, pid, line } => self.membership.note_line(worker, pid, line),
             Event::OpenSession(session) => self.open_session(session),
             Event::CloseSession(session) => self.close_session(session),
@@ -178,6 +183,7 @@ impl Controller {
                 self.after_wait(next, outcome);
             }
             self.review_recoveries();
+            self.review_notices();
             self.dispatch();
             self.review_parked();
             self.buffers.flush(&mut self.actions);
@@ -228,6 +234,7 @@ impl Controller {
                 Timer::Stalls => self.review_stalls(),
                 Timer::Parked => self.parked.may_move = true,
                 Timer::Recovery => self.tick_recovery(),
+                Timer::Notices => self.tick_notices(),
                 Timer::Deadline(run) => self.deadline_passed(run),
             }
         }

@@ -259,6 +259,15 @@ impl Controller {
 
     /// Ends an incarnation of a worker, and with it all that needed it.
     pub(crate) fn lose(&mut self, who: Incarnation, cause: &str) {
+        self.vacate(who, cause, false);
+    }
+
+    /// The same for a worker that has notice, and is let go.
+    pub(crate) fn release(&mut self, who: Incarnation, cause: &str) {
+        self.vacate(who, cause, true);
+    }
+
+    fn vacate(&mut self, who: Incarnation, cause: &str, is_released: bool) {
         let (worker, Some(slot)) = (who.worker, self.membership.current(who)) else { return };
         let Registration { host, pid, .. } = slot.registration.as_ref().expect("it has joined");
         let (pid, story) = (*pid, slot.with_last_lines(*pid, cause));
@@ -269,14 +278,13 @@ impl Controller {
         let was_up = std::mem::replace(&mut slot.state, WorkerState::Lost) == WorkerState::Up;
         (slot.loss, slot.port) = (Some(error.clone()), None);
         self.membership.up -= usize::from(was_up);
-        let lost = MembershipChange::Lost {
-            worker,
-            pid,
-            cause: cause.into(),
-            error: error.clone(),
-            was_up,
-        };
-        self.actions.push_back(Action::Membership(lost));
+        self.notices.workers.remove(&worker);
+        self.actions.push_back(Action::Membership(if is_released {
+            MembershipChange::Released { worker, error: error.clone() }
+        } else {
+            let (cause, error) = (cause.into(), error.clone());
+            MembershipChange::Lost { worker, pid, cause, error, was_up }
+        }));
         self.reform_team(worker);
         if self.membership.is_fixed {
             self.recovery.worker_down(worker, self.now, silence, cause);

@@ -33,6 +33,7 @@ impl Controller {
             Report::Ready(Ok(info)) => self.ready(worker, info),
             Report::Ready(Err(error)) => self.lose(from, &format!("it could not start: {error}")),
             Report::Request(number, request) => self.take_worker_request(from, number, request),
+            Report::Notice => self.take_notice(worker),
             Report::Evicted => self.evicted(worker),
             Report::Offer(op, size) => self.log_offer(op, size, &payload),
             // These carry bytes, which the caller moves.

@@ -72,6 +72,7 @@ impl Controller {
     pub(crate) fn open_session(&mut self, session: SessionId) {
         self.sessions.insert(session, Session::default());
         self.start_recovery(session);
+        self.notices.must_review = true;
     }
 
     /// Frees a session's arrays and drops its work, apart from launches and transfers under way.

@@ -15,8 +15,6 @@ use crate::{CallbackQueueId, LogRequest, Output};
 pub enum AdminRequest {
     /// Gives the [`Status`](crate::Status).
     Status,
-    /// Gives the number of JAX clients. Unlike the status, it asks nothing of the workers.
-    CountClients,
     /// Gives the name of the platform, once the cluster has formed.
     Platform,
     /// Gives the JSON that lists the tensors of the safetensors model at this location.
@@ -95,6 +93,8 @@ pub enum SessionRequest {
     /// Gives how often a worker has come or gone, and whether all are up. It waits for as long as
     /// that count is the one given here.
     Membership(Option<u64>),
+    /// Gives how often the script has been told of a preemption, once that is more than this.
+    Preemptions(u64),
     /// Compiles a program again, and gives the name and contents of each file that XLA dumps.
     Dump {
         /// Its StableHLO.

@@ -68,6 +68,8 @@ pub enum Command {
     Request(u64, WorkerRequest),
     /// Answers the [`Report::Request`] with this number.
     Response(u64, Result<Bytes>),
+    /// It is no longer needed, and exits. Always the last command.
+    Leave,
     /// Has it lead its team from now on.
     Lead(Lead),
     /// Wraps a command that may also come through the team's leader.

@@ -28,6 +28,8 @@ pub enum Report {
     Failed(OpId, Error),
     /// Answers a [`Command::Probe`].
     Alive(u64),
+    /// Its process has had SIGTERM, and so is about to be ended.
+    Notice,
     /// It has dropped all the shares that it held, since the arrays need their memory.
     Evicted,
     /// A download of this many bytes can be pulled. A small one is the payload instead.

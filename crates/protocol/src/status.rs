@@ -91,7 +91,6 @@ pub struct Counters {
     pub collectives: CollectiveCounters,
     pub calibrations: u64,
     pub duplicated_bytes: u64,
-    pub is_preempted: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]

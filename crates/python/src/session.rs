@@ -117,6 +117,10 @@ impl Session {
         self.call(py, SessionRequest::Membership(known))
     }
 
+    fn preemptions(&self, py: Python<'_>, known: u64) -> PyResult<u64> {
+        self.call(py, SessionRequest::Preemptions(known))
+    }
+
     fn dump<'py>(
         &self,
         py: Python<'py>,

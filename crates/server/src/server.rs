@@ -99,9 +99,9 @@ impl Server {
         self.driver.update(|core| core.membership.expect_losses());
     }
 
-    /// Notes in the status that it is about to be ended.
+    /// Tells the scripts that the whole job is about to be ended.
     pub fn preempt(&self) {
-        self.driver.update(|core| core.counters.is_preempted = true);
+        self.driver.handle(Event::Preempted);
     }
 
     /// Declares a worker lost, if this process still is that worker. `cause` is shown to users.

@@ -41,7 +41,13 @@ pub async fn serve(driver: &Driver, stream: Stream) {
         }
     };
     let error = tokio::select! {
-        _ = &mut dismissed => return,
+        released = &mut dismissed => {
+            // Closing first could discard the last command.
+            if released.is_ok() {
+                tokio::time::sleep(HANDSHAKE_TIMEOUT).await;
+            }
+            return;
+        }
         Err(error) = read_reports(driver, worker, &mut inbox) => error,
     };
     let _ = timeout(CAUSE_TIMEOUT, dismissed).await;

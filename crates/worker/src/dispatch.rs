@@ -1,7 +1,6 @@
 //! A worker that has joined: takes each command to the part that carries it out.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Bytes;
 use byway_protocol::{
@@ -32,7 +31,6 @@ pub struct Worker {
     pub host_copies: HostCopies,
     pub imports: Imports,
     features: Features,
-    is_preempted: Arc<AtomicBool>,
 }
 
 impl Worker {
@@ -68,7 +66,6 @@ impl Worker {
             offers: Offers::default(),
             uplink,
             features,
-            is_preempted: options.is_preempted.clone(),
         };
         Ok((Arc::new(node), info))
     }
@@ -155,6 +152,7 @@ impl Worker {
             }
             Command::Response(..)
             | Command::Chunk { .. }
+            | Command::Leave
             | Command::Lead(_)
             | Command::Shared(_) => {
                 tracing::error!("a bug in byway: {command:?} was not taken by the link's reader");
@@ -196,7 +194,6 @@ impl Worker {
                 byway_transport::release_unused_buffers();
                 let mut counters = Counters {
                     duplicated_bytes: launcher.table.budget.duplicated(),
-                    is_preempted: self.is_preempted.load(Relaxed),
                     ..Counters::default()
                 };
                 self.features.values().for_each(|feature| feature.count(&mut counters));

@@ -15,14 +15,13 @@ mod reporter;
 mod tasks;
 mod uplink;
 
-use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use byway_protocol::{Command, Error, Report, Result, WorkerId};
 use byway_transport::{Address, Credentials, Inbox, Listener};
+use tokio::sync::watch;
 use tokio::time::sleep;
 
 use crate::dispatch::Worker;
@@ -65,8 +64,8 @@ pub struct Options {
     pub join_timeout: Duration,
     /// Called as soon as it has a slot.
     pub on_join: fn(WorkerId),
-    /// Set by whoever learns that the worker is about to be ended, for the status to show.
-    pub is_preempted: Arc<AtomicBool>,
+    /// Becomes true when the process is about to be ended.
+    pub notice: watch::Receiver<bool>,
 }
 
 /// Why a worker has stopped serving.
@@ -76,13 +75,19 @@ pub enum End {
     Failed(Error),
     /// It had this slot and has lost its controller. A new process could join again.
     Orphaned(WorkerId, Error),
+    /// It had notice, and nobody needs it any more.
+    Released,
 }
 
 /// Joins the cluster and serves it. When that ends, threads may still be in the engine.
 pub async fn run(options: Options, platform: Arc<dyn Platform>, features: Features) -> End {
     gloo::admission::install();
     let serve = async {
-        let (inbox, outbox, welcome) = join::join(&options, &*platform).await?;
+        let (inbox, outbox, welcome) = tokio::select! {
+            biased;
+            () = noticed(options.notice.clone()) => return Ok(End::Released),
+            joined = join::join(&options, &*platform) => joined?,
+        };
         let (worker, credentials) = (welcome.worker, options.credentials.clone());
         (options.on_join)(worker);
         let own = SocketAddr::new(welcome.ip, 0).into();
@@ -107,31 +112,48 @@ pub async fn run(options: Options, platform: Arc<dyn Platform>, features: Featur
             sleep(REPORT_TIMEOUT).await;
             error
         };
-        let error = tokio::select! {
-            Err(error) = read_commands(inbox, &uplink, &node) => error,
-            error = start => error,
+        let report_notice = async {
+            noticed(options.notice.clone()).await;
+            outbox.send_urgent(&Report::Notice);
+            std::future::pending().await
+        };
+        let outcome = tokio::select! {
+            outcome = read_commands(inbox, &uplink, &node) => outcome,
+            error = start => Err(error),
+            never = report_notice => never,
         };
         // The controller may still be reading a download, whose memory is about to be freed.
         byway_transport::remote_read::revoke_process_token();
-        match failure.into_inner() {
-            Some(failure) => Err(failure),
-            None => Ok(End::Orphaned(worker, error.context("lost the controller"))),
+        match (failure.into_inner(), outcome) {
+            (Some(failure), _) => Err(failure),
+            (None, Err(error)) if !*options.notice.borrow() => {
+                Ok(End::Orphaned(worker, error.context("lost the controller")))
+            }
+            (None, _) => Ok(End::Released),
         }
     };
     serve.await.unwrap_or_else(End::Failed)
 }
 
+async fn noticed(mut notice: watch::Receiver<bool>) {
+    if notice.wait_for(|has_come| *has_come).await.is_err() {
+        std::future::pending().await
+    }
+}
+
+/// Returns when the worker is told to leave.
 async fn read_commands(
     mut inbox: Inbox,
     uplink: &Uplink,
     node: &OnceLock<Arc<Worker>>,
-) -> Result<Infallible> {
+) -> Result<()> {
     loop {
         let (command, len) = inbox.message().await?;
         match (command, node.get()) {
             (Command::Chunk { op, part, total }, Some(node)) => {
                 node.tasks.feed(op, Chunk { part, total, len }, &mut inbox).await?
             }
+            (Command::Leave, _) => return Ok(()),
             (Command::Response(number, answer), _) => uplink.answered(number, answer),
             (Command::Cancel(op, error), Some(node)) => {
                 match inbox.was_urgent() {

@@ -1,8 +1,8 @@
 """`multihost_utils.reached_preemption_sync_point`, by which Orbax saves when a job is preempted.
 
 JAX answers it from `jax.distributed`, which a single controller does not have. Here a notice is a
-SIGTERM to the script, the controller or a worker. As natively, the answer is true at one step for
-each notice: the first new step that the script asks about afterwards.
+SIGTERM to the script, to the controller, or to a worker that cannot be moved. As natively, the
+answer is true at one step for each notice: the first new step that the script asks about afterwards.
 """
 
 import os
@@ -15,11 +15,9 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-import byway
-from byway import _threads
+from byway import _native, _threads
 from byway._patches import backend
 
-_POLL_SECONDS = 1.0
 _USUAL_GRACE = 300.0
 
 # A scheduler signals all processes of a job, and `byway run` passes its signal on to the script.
@@ -75,25 +73,18 @@ def reached_preemption_sync_point(stock: Callable[[int], bool], step_id: int) ->
     catch_sigterm()
     if client is not None and client not in _watched:
         _watched.add(client)
-        reference, address = weakref.ref(client), backend.session_of(client).address
-        _threads.start("preemption", lambda: _poll(reference, address))
+        session = backend.session_of(client)
+        _threads.start("preemption", lambda: _follow(session))
     return _notices.has_reached(int(step_id))
 
 
-def _poll(client: "weakref.ref[Any]", address: str) -> None:
-    """Asks one cluster which of its processes have been signalled, while its backend lives."""
-    known: set[Hashable] = set()
-    while client() is not None:
-        with suppress(byway.ClusterError):
-            status = byway.status(address)
-            processes = [status["controller"], *status["workers"]]
-            signalled = {
-                (p.get("id"), p.get("incarnation")) for p in processes if p.get("preempted")
-            }
-            for process in signalled - known:
-                _notices.hear(process)
-            known |= signalled
-        time.sleep(_POLL_SECONDS)
+def _follow(session: _native.Session) -> None:
+    """Hears of each preemption that the controller announces, until the session ends."""
+    count = 0
+    with suppress(_native.ClusterError):
+        while True:
+            count = session.preemptions(count)
+            _notices.hear((session.secret, count))
 
 
 def catch_sigterm() -> None:

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use byway_protocol::WorkerId;
 use byway_transport::Address;
+use byway_worker::End;
 use clap::{Args, value_parser};
 
 use crate::flags::cluster::MAX_DEVICES;
@@ -62,6 +63,7 @@ pub fn main(args: WorkerArgs, command: &[OsString], host: &dyn Host) -> Result<i
     let forwarder = LogForwarder::start(&args.join, credentials.as_ref())?;
     let (platform, features) =
         host.worker(&args.platform, args.devices, args.share).context("cannot start a worker")?;
+    let (notice, noticed) = tokio::sync::watch::channel(false);
     let options = byway_worker::Options {
         controller: args.join,
         credentials,
@@ -73,11 +75,14 @@ pub fn main(args: WorkerArgs, command: &[OsString], host: &dyn Host) -> Result<i
         failure_domain: args.failure_domain,
         join_timeout: args.join_timeout,
         on_join: if forwarder.is_some() { log_forwarder::announce_slot } else { drop },
-        is_preempted: Default::default(),
+        notice: noticed,
     };
     block_on(async {
-        let end = args.grace.worker(options, platform, features).await?;
+        let end = tokio::select! {
+            () = args.grace.worker(notice)? => End::Released,
+            end = byway_worker::run(options, platform, features) => end,
+        };
         drop(forwarder);
-        end.map_or(Ok(0), |end| restart.after(end, &args.joining))
+        restart.after(end, &args.joining)
     })
 }

@@ -1,16 +1,12 @@
 //! Living on after SIGTERM, so that a script that was signalled at the same time can save.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Result;
-use byway_protocol::AdminRequest;
 use byway_server::Server;
-use byway_transport::AdminClient;
-use byway_worker::{End, Features, Options, Platform};
 use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::process::{is_ignored, say};
@@ -53,7 +49,7 @@ impl Grace {
                 match (attached, self.grace_period) {
                     (true, None) => std::future::pending().await,
                     (true, Some(period)) => sleep(period).await,
-                    (false, _) => self.drain(async || server.clients() > 0).await,
+                    (false, _) => self.outlast_clients(server).await,
                 }
             };
             tokio::select! {
@@ -63,50 +59,33 @@ impl Grace {
         })
     }
 
-    /// Runs a worker. Gives `None` if it has ended after SIGTERM.
-    pub async fn worker(
-        self,
-        options: Options,
-        platform: Arc<dyn Platform>,
-        features: Features,
-    ) -> Result<Option<End>> {
-        let is_preempted = options.is_preempted.clone();
+    /// Catches SIGTERM from now on, and gives a worker `notice` of it. What it gives resolves when
+    /// the worker has had its time.
+    pub fn worker(self, notice: watch::Sender<bool>) -> Result<impl Future<Output = ()>> {
         // A supervisor on this machine has it ignored, and decides by itself.
         let is_caught = !is_ignored(libc::SIGTERM);
-        let mut terminate = is_caught.then(|| signal(SignalKind::terminate())).transpose()?;
-        let (controller, credentials) = (options.controller.clone(), options.credentials.clone());
-        let preempted = async {
-            terminate.as_mut()?.recv().await;
-            is_preempted.store(true, Relaxed);
-            let mut link = None;
-            let mut count_clients = async || {
-                let client = match &mut link {
-                    Some(client) => client,
-                    None => {
-                        link.insert(AdminClient::connect(&controller, credentials.as_ref()).await?)
-                    }
-                };
-                client.call::<usize>(&AdminRequest::CountClients).await
-            };
-            self.drain(async || count_clients().await.is_ok_and(|count| count > 0)).await;
-            Some(())
-        };
-        Ok(tokio::select! {
-            end = byway_worker::run(options, platform, features) => {
-                (!is_preempted.load(Relaxed)).then_some(end)
-            }
-            Some(()) = preempted => None,
+        let terminate = is_caught.then(|| signal(SignalKind::terminate())).transpose()?;
+        Ok(async move {
+            let Some(mut terminate) = terminate else { return std::future::pending().await };
+            terminate.recv().await;
+            notice.send_replace(true);
+            let period = self.grace_period.unwrap_or(USUAL);
+            let seconds = period.as_secs_f32();
+            say(format_args!(
+                "byway: got SIGTERM; serving on while needed, for at most {seconds} s"
+            ));
+            sleep(period).await;
         })
     }
 
     /// Waits until there are no clients, or the period is over.
-    async fn drain(self, mut has_clients: impl AsyncFnMut() -> bool) {
+    async fn outlast_clients(self, server: &Server) {
         let period = self.grace_period.unwrap_or(USUAL);
         let wait = async {
-            if has_clients().await {
+            if server.clients() > 0 {
                 let seconds = period.as_secs_f32();
                 say(format_args!("byway: got SIGTERM; the clients have {seconds} s to finish"));
-                while has_clients().await {
+                while server.clients() > 0 {
                     sleep(POLL).await;
                 }
             }

@@ -51,9 +51,10 @@ impl Restart {
         Self(command)
     }
 
-    /// Returns only with an error.
+    /// Gives the exit code, unless the worker starts afresh.
     pub fn after(mut self, end: End, joining: &Joining) -> Result<i32> {
         match end {
+            End::Released => Ok(0),
             End::Orphaned(slot, why) if !joining.no_rejoin => {
                 tracing::warn!("{why}; starting afresh to join again");
                 close_on_exec();

@@ -107,6 +107,7 @@ impl World {
             }
             Action::Warn(_) => {}
             Action::Answer(..)
+            | Action::Preempt(_)
             | Action::Callback(..)
             | Action::Forget(..)
             | Action::Recovering(..) => panic!("nobody has asked for {action:?}"),

@@ -198,6 +198,7 @@ impl World {
             MembershipChange::Up(worker) => {
                 assert!(self.slots[worker.index()].as_ref().is_some_and(|process| process.is_up))
             }
+            MembershipChange::Released { .. } => unreachable!("no worker has notice"),
             MembershipChange::Formed => {
                 let up = self.membership.history.values().filter(|(_, was_up)| *was_up).count();
                 assert_eq!(up, self.slots.len(), "the cluster formed too early");

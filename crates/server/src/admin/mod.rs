@@ -59,7 +59,6 @@ impl Connection {
         let no_trace = || Error::new(Code::FailedPrecondition, "no trace has been started");
         Ok(match request {
             AdminRequest::Status => encode(&self.observer.status().await),
-            AdminRequest::CountClients => encode(&driver.read(|core| core.sessions.len())),
             AdminRequest::Platform => encode(&driver.cluster().await.platform),
             AdminRequest::DescribeSafetensors(location) => {
                 encode(&describe(driver, location).await?)

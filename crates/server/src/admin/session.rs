@@ -59,6 +59,12 @@ pub async fn answer(
         SessionRequest::Membership(known) => {
             return Ok(encode(&membership(driver, id, known).await?));
         }
+        SessionRequest::Preemptions(known) => {
+            let mut count = with_session(driver, id, |session| session.preemptions.subscribe())?;
+            return Ok(encode(
+                &*count.wait_for(|&count| count > known).await.map_err(|_| ended())?,
+            ));
+        }
         SessionRequest::Dump { module, options, flags } => {
             let dump = || dump::dump(driver, module.clone(), &options, flags.clone());
             return Ok(encode(&driver.despite_losses(dump).await?));

@@ -50,6 +50,10 @@ impl Core {
                 byway_spans::enter(!session.0, Track::Task, "recovery")
             }
             Action::Recovering(session, false) => byway_spans::leave(!session.0),
+            Action::Preempt(session) => {
+                let own = self.sessions.find(session);
+                own.into_iter().for_each(|own| own.preemptions.send_modify(|count| *count += 1));
+            }
             Action::Discard(session, host_buffers) => self.discard(session, host_buffers),
             Action::Callback(queue, message) => self.callbacks.post(queue, message),
             Action::Membership(change) => self.note(change),
@@ -201,6 +205,10 @@ impl Core {
             self.downloads.lose(*worker, error);
             self.counters.note_loss(error);
             self.logs.note_loss(*worker, *pid, cause);
+        }
+        if let MembershipChange::Released { worker, error } = &change {
+            self.links.release(*worker, error);
+            self.downloads.lose(*worker, error);
         }
         if let MembershipChange::Renumbered(order) = &change {
             self.links.renumber(order);

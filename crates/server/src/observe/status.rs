@@ -41,7 +41,7 @@ impl Observer {
             pid: std::process::id(),
             version: VERSION.into(),
             epoch: core.controller().epoch().0,
-            preempted: counters.is_preempted.into(),
+            preempted: core.controller().is_preempted().into(),
             relayed_bytes: counters.relayed_bytes,
             programs: self.compiler.counts(),
             seconds: counters.began.elapsed().as_secs_f64(),
@@ -99,6 +99,6 @@ fn worker(core: &Core, id: WorkerId, activity: Activity) -> WorkerStatus {
         collectives: stats.counters.collectives,
         calibrations: stats.counters.calibrations,
         duplicated_bytes: stats.counters.duplicated_bytes,
-        preempted: stats.counters.is_preempted.into(),
+        preempted: controller.has_notice(id).into(),
     }
 }

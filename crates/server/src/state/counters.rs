@@ -10,8 +10,6 @@ const RECENT: usize = 20;
 
 pub struct Counters {
     pub began: Instant,
-    /// Whether the controller has been told that it is about to be ended.
-    pub is_preempted: bool,
     /// The array bytes that have passed through this process.
     pub relayed_bytes: u64,
     /// By slot, so that a count never falls when a worker is replaced.
@@ -31,7 +29,7 @@ impl Counters {
     pub fn new(workers: u32) -> Self {
         let (workers, began) = (vec![OpCounts::default(); workers as usize], Instant::now());
         let (losses, errors) = Default::default();
-        Self { began, is_preempted: false, relayed_bytes: 0, workers, losses, errors }
+        Self { began, relayed_bytes: 0, workers, losses, errors }
     }
 
     pub fn ops(&self, worker: WorkerId) -> OpCounts {

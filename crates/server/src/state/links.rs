@@ -27,8 +27,8 @@ pub struct Link {
     /// Whether it may be able to read this process's memory.
     pub is_same_host: bool,
     requests: FxHashMap<u64, oneshot::Sender<Result<Bytes>>>,
-    /// Dropping it ends the task that reads the connection.
-    _reader: oneshot::Sender<()>,
+    /// Ends the task that reads the connection: at once if it is dropped, and else gently.
+    reader: oneshot::Sender<()>,
 }
 
 /// A worker that waits for the answer to one of its requests.
@@ -48,9 +48,9 @@ impl Asker {
 }
 
 impl Link {
-    pub fn new(outbox: Outbox, pid: u32, is_same_host: bool, _reader: oneshot::Sender<()>) -> Self {
+    pub fn new(outbox: Outbox, pid: u32, is_same_host: bool, reader: oneshot::Sender<()>) -> Self {
         let (stats, requests) = Default::default();
-        Self { outbox, pid, stats, is_same_host, requests, _reader }
+        Self { outbox, pid, stats, is_same_host, requests, reader }
     }
 
     pub fn responded(&mut self, number: u64, response: Result<Bytes>) {
@@ -101,6 +101,15 @@ impl Links {
         if let Some((_, link)) = self.links[worker.index()].take() {
             link.outbox.abort();
             link.requests.into_values().for_each(|task| drop(task.send(Err(error.clone()))));
+        }
+    }
+
+    /// The same for a worker that is told to exit, and closes the connection itself.
+    pub fn release(&mut self, worker: WorkerId, error: &Error) {
+        if let Some((_, link)) = self.links[worker.index()].take() {
+            link.outbox.send(&Command::Leave);
+            link.requests.into_values().for_each(|task| drop(task.send(Err(error.clone()))));
+            let _ = link.reader.send(());
         }
     }
 

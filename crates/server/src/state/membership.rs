@@ -55,7 +55,9 @@ impl Membership {
             MembershipChange::Formed => {
                 self.cluster.send_replace(Some(Arc::new(Self::describe(controller))));
             }
-            MembershipChange::Up(_) | MembershipChange::Lost { .. } => {
+            MembershipChange::Up(_)
+            | MembershipChange::Released { .. }
+            | MembershipChange::Lost { .. } => {
                 let is_whole = controller.up_workers().count() == controller.slots().len();
                 self.summary.send_modify(|summary| *summary = (summary.0 + 1, is_whole));
             }

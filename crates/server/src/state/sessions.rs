@@ -42,6 +42,8 @@ pub struct Session {
     pub logging: Bytes,
     /// How often Ctrl-C has dropped its queue.
     pub interrupts: u64,
+    /// How often its script has been told of a preemption.
+    pub preemptions: watch::Sender<u64>,
     alive: watch::Sender<()>,
 }
 
@@ -68,6 +70,7 @@ impl Sessions {
             cancel_compiles,
             logging,
             interrupts: 0,
+            preemptions: watch::Sender::new(0),
             alive,
         };
         self.open.insert(id, session);

@@ -77,7 +77,7 @@ impl Harness {
             send(&Outbox::with_urgent_lane(near, 1 << 10));
             let inbox = FrameReader::new(Box::new(far) as _, u64::MAX);
             let node = self.worker.clone().into();
-            let Err(_closed) = crate::read_commands(inbox, &self.worker.uplink, &node).await;
+            crate::read_commands(inbox, &self.worker.uplink, &node).await.expect_err("it closes");
         });
     }
 
@@ -223,7 +223,7 @@ impl Harness {
             memory,
             join_timeout: TIMEOUT,
             on_join: drop,
-            is_preempted: Arc::default(),
+            notice: tokio::sync::watch::channel(false).1,
         };
         let start = async {
             let uplink = Uplink::new(worker, TIMEOUT, Outbox::new(writer), None);
