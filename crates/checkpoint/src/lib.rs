@@ -20,6 +20,7 @@ mod model;
 mod ocdbt;
 mod plan;
 mod safetensors;
+mod snapshots;
 mod storage;
 mod stored;
 mod task;
@@ -34,6 +35,7 @@ pub use io::Io;
 pub use load::{load, load_in_batches};
 pub use plan::{Format, Placed, Zarr, plan_load, plan_save};
 pub use safetensors::{Block, Part, describe};
+pub use snapshots::SnapshotFolder;
 pub use storage::{S3Access, s3_access};
 pub use task::{
     CheckpointTask, Chunks, FEATURE, Layout, Load, REPORT_BYTES, Save, Share, Source, TensorFile,

@@ -40,6 +40,8 @@ pub enum Action {
     Feed(SessionId, OpId, Vec<(Handle, WorkerSet)>, Feed),
     /// Drop the bytes of the uploads that began as these ops, and the shares of these buffers.
     Forget(SessionId, Vec<OpId>, Vec<KeptId>),
+    /// Remove the files with these names from the snapshot folder at this location.
+    RemoveFiles(String, Vec<String>),
     /// A session has begun to wait for a recovery, or no longer does.
     Recovering(SessionId, bool),
     /// Tell this session's script of a preemption.

@@ -36,14 +36,16 @@ impl Controller {
     /// been answered.
     pub fn must_pause(&self, session: SessionId) -> bool {
         let is_spared = || self.sessions[&session].is_paced && self.can_take_more(session);
-        self.is_full(session, None) && !is_spared()
+        self.is_full(session, None) && (self.is_suspending() || !is_spared())
     }
 
     /// Whether the session has no room for more work, or none for that of one thread.
     pub(crate) fn is_full(&self, session: SessionId, stream: Option<u64>) -> bool {
         let recovery = self.recoveries.get(&session);
         self.sessions.get(&session).is_some_and(|own| own.full)
-            || recovery.is_some_and(|own| own.holds_back(&self.config.limits, stream))
+            || recovery.is_some_and(|own| {
+                own.holds_back(&self.config.limits, stream) || self.is_suspending()
+            })
     }
 
     fn can_take_more(&self, session: SessionId) -> bool {

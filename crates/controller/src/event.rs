@@ -68,6 +68,8 @@ pub enum Event {
         /// The line.
         line: String,
     },
+    /// There is a folder for snapshots at this location, so the cluster can be suspended.
+    SnapshotFolder(String),
     /// A client has connected, after the cluster has formed. No earlier session had this id.
     OpenSession(SessionId),
     /// A client has gone.

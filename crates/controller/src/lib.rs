@@ -160,6 +160,7 @@ impl Controller {
             Event::NoReplacement(worker) => self.no_replacement(worker),
             Event::Preempted => self.preempt_job(),
             Event::Printed { worker, pid, line } => self.membership.note_line(worker, pid, line),
+            Event::SnapshotFolder(location) => self.use_snapshot_folder(location),
             Event::OpenSession(session) => self.open_session(session),
             Event::CloseSession(session) => self.close_session(session),
             Event::Request { session, id, request } => self.take_request(session, id, request),

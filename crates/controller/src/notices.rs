@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use byway_protocol::{SessionId, WorkerId};
 
+use crate::recovery::Progress;
 use crate::{Action, Controller, Incarnation, Timer};
 
 /// A scheduler signals the processes of a job one after another. Nothing is decided until no notice
@@ -36,6 +37,8 @@ pub struct Notice {
 enum Outcome {
     /// Nobody needs the worker, so it exits.
     Leave,
+    /// The snapshots go to storage, and the worker exits once they are there.
+    Suspend,
     /// These scripts are told of a preemption, so that they can save. The worker serves on.
     Tell(Vec<SessionId>),
 }
@@ -78,12 +81,16 @@ impl Controller {
         if self.notices.newest.is_some_and(|newest| self.now < newest + SETTLING) {
             return;
         }
+        // A suspension is the same for all workers.
+        let mut progress = None;
         for worker in Vec::from_iter(self.notices.workers.keys().copied()) {
             match self.notice_outcome(worker) {
-                Outcome::Leave => {
-                    let number = self.slots()[worker.index()].incarnation;
-                    self.release(Incarnation { worker, number }, "it left after a notice");
-                }
+                Outcome::Leave => self.let_go(worker),
+                Outcome::Suspend => match progress.get_or_insert_with(|| self.suspend()) {
+                    Progress::Storing => {}
+                    Progress::Excludes(sessions) => self.tell(Some(worker), sessions.clone()),
+                    Progress::Stored => self.let_go(worker),
+                },
                 Outcome::Tell(sessions) => self.tell(Some(worker), sessions),
             }
         }
@@ -99,7 +106,19 @@ impl Controller {
         if self.sessions.is_empty() {
             return Outcome::Leave;
         }
+        if self.must_suspend() {
+            return Outcome::Suspend;
+        }
+        // The worker has no successor.
+        if self.can_suspend() {
+            return Outcome::Suspend;
+        }
         Outcome::Tell(self.all_sessions())
+    }
+
+    fn let_go(&mut self, worker: WorkerId) {
+        let number = self.slots()[worker.index()].incarnation;
+        self.release(Incarnation { worker, number }, "it left after a notice");
     }
 
     fn all_sessions(&self) -> Vec<SessionId> {

@@ -15,6 +15,8 @@ use crate::{CallbackQueueId, LogRequest, Output};
 pub enum AdminRequest {
     /// Gives the [`Status`](crate::Status).
     Status,
+    /// Gives the cluster's [`Readiness`]. It asks nothing of the workers.
+    Readiness,
     /// Gives the name of the platform, once the cluster has formed.
     Platform,
     /// Gives the JSON that lists the tensors of the safetensors model at this location.
@@ -49,6 +51,17 @@ pub enum AdminRequest {
     ProfileClock,
     /// A request about the session with this secret, which JAX knows as `byway_session`.
     Session(u64, SessionRequest),
+}
+
+/// Whether a new script would find all its workers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Readiness {
+    /// All are up, and none is about to leave.
+    Whole,
+    /// Some have yet to come or to be replaced.
+    Incomplete,
+    /// A supervisor has given up a slot, or the controller is about to be ended.
+    Abandoned,
 }
 
 /// What the client package asks for its script.

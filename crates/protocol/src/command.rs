@@ -113,6 +113,8 @@ pub enum WorkerRequest {
     Inspect(Arc<Program>),
     /// Replies with whatever the named feature does.
     Feature(String, Bytes),
+    /// Fails unless the worker can write to the snapshot folder at this location.
+    CheckSnapshotFolder(String),
     /// Copies what would be the payload of a [`Command::Chunk`] out of the controller's memory.
     /// Fails, and changes nothing, if it cannot.
     Borrow(Box<Lease>),

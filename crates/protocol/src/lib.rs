@@ -21,6 +21,7 @@ mod status;
 mod task;
 mod team;
 
+pub use admin::Readiness;
 pub use admin::{AdminRequest, CallbackAnswer, CallbackMessage, SessionRequest, TraceClock};
 pub use client::{Execute, FIRST_SERVER_HANDLE, HostPart, Regroup, Upload};
 pub use codec::{decode, encode};

@@ -27,13 +27,23 @@ pub struct Share {
     pub digest: Digest,
 }
 
-/// A process that can hold a share.
+/// What can hold a share.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Holder {
     /// A worker.
     Worker(WorkerId),
     /// The controller, which stands in when a worker has no peer.
     Controller,
+    /// A file in the snapshot folder. The number tells it from other tries at writing the share.
+    Storage(u64),
+}
+
+impl Share {
+    /// The name of the file in which this holder has the share, if that is storage.
+    pub fn file_name(self, holder: Holder) -> Option<String> {
+        let Holder::Storage(number) = holder else { return None };
+        Some(format!("{}-{:032x}-{number}", self.id, self.digest))
+    }
 }
 
 /// A task on the shares that a worker holds.
@@ -47,6 +57,8 @@ pub enum SnapshotWork {
         sends: Vec<ShareCopy>,
         /// What this worker takes from others.
         fetches: Vec<ShareCopy>,
+        /// The location of the snapshot folder, if a copy goes there or comes from there.
+        folder: Option<String>,
     },
     /// Fills each output from a share. There is none for an output without shards on this worker.
     Restore(Vec<Option<Share>>),

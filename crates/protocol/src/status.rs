@@ -129,6 +129,7 @@ pub struct RecoveryStatus {
     pub protection: Protection,
     pub unprotected_because: Option<String>,
     pub is_recovering: bool,
+    pub is_suspended: bool,
     pub snapshots: u64,
     pub snapshot_age_seconds: Option<f64>,
     pub snapshot_bytes: u64,

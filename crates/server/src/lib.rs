@@ -15,6 +15,7 @@ mod options;
 mod plugins;
 mod refusal;
 mod server;
+mod snapshots;
 mod state;
 mod tunnel;
 mod workers;

@@ -15,7 +15,7 @@ use crate::logs::LogFolder;
 use crate::observe::{Observer, Tracer, web};
 use crate::options::Options;
 use crate::plugins::Plugins;
-use crate::{admin, refusal, workers};
+use crate::{admin, refusal, snapshots, workers};
 
 /// A running controller. It serves until its runtime ends.
 #[derive(Clone)]
@@ -112,6 +112,16 @@ impl Server {
     /// Lets the sessions know that they need not wait for a worker in this slot.
     pub fn no_replacement(&self, worker: WorkerId) {
         self.driver.handle(Event::NoReplacement(worker));
+    }
+
+    /// Has snapshots stored in this folder or bucket when the workers are about to leave.
+    pub async fn store_snapshots_in(&self, base: String) -> Result<()> {
+        snapshots::open(&self.driver, base).await
+    }
+
+    /// Removes all that has been stored there.
+    pub async fn remove_snapshots(&self) {
+        snapshots::close(&self.driver).await;
     }
 
     /// Keeps what the workers print in this folder.

@@ -218,6 +218,9 @@ impl Worker {
                 })
                 .await
             }
+            WorkerRequest::CheckSnapshotFolder(location) => {
+                crate::tasks::snapshot_files::check(location).await.map(|()| Bytes::new())
+            }
             WorkerRequest::Borrow(lease) => self.tasks.borrow(*lease).map(|()| Bytes::new()),
             WorkerRequest::Feature(name, body) => self.feature(&name)?.query(body).await,
         }

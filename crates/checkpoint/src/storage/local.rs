@@ -20,7 +20,8 @@ use super::{Backend, Blob, Sink, Tuning, failure, rename_if_absent};
 /// The disk is set to work each time that this many bytes have been written.
 const WRITEBACK_BYTES: u64 = 4 << 20;
 
-struct Local(File);
+/// The folder, and the most rights that anything new in it gets.
+struct Local(File, Mode);
 
 struct Output {
     file: File,
@@ -42,7 +43,8 @@ pub fn open(path: &str, create: bool) -> Result<(Box<dyn Backend>, Tuning)> {
         _ => failure(error).context(format_args!("cannot open the folder {path}")),
     })?;
     let readers = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16);
-    Ok((Box::new(Local(folder)), Tuning { block: 512 << 10, gap: 2048, readers, unfinished: 0 }))
+    let folder = Local(folder, Mode::from(0o777));
+    Ok((Box::new(folder), Tuning { block: 512 << 10, gap: 2048, readers, unfinished: 0 }))
 }
 
 fn create_durably(path: &Path) -> io::Result<()> {
@@ -53,7 +55,8 @@ fn create_durably(path: &Path) -> io::Result<()> {
 
 impl Local {
     fn open_with(&self, key: &str, flags: OFlags) -> rustix::io::Result<File> {
-        fs::openat(&self.0, key, flags | OFlags::CLOEXEC, Mode::from(0o666)).map(File::from)
+        fs::openat(&self.0, key, flags | OFlags::CLOEXEC, Mode::from(0o666) & self.1)
+            .map(File::from)
     }
 
     /// Tries `make`, and again after making the folders above `key` if they were missing.
@@ -67,7 +70,7 @@ impl Local {
             result => return Ok(result?),
         }
         for (end, _) in key.match_indices('/') {
-            match fs::mkdirat(&self.0, &key[..end], Mode::from(0o777)) {
+            match fs::mkdirat(&self.0, &key[..end], self.1) {
                 Ok(()) | Err(Errno::EXIST) => {}
                 Err(error) => return Err(error.into()),
             }
@@ -142,6 +145,10 @@ impl Backend for Local {
 
     fn remove(&self, key: &str) -> io::Result<()> {
         Ok(fs::unlinkat(&self.0, key, AtFlags::empty())?)
+    }
+
+    fn make_private(&mut self) {
+        self.1 = Mode::RWXU;
     }
 
     fn sync(&self, folder: &str) -> io::Result<()> {

@@ -58,6 +58,8 @@ trait Backend: Send + Sync {
     fn remove(&self, key: &str) -> io::Result<()>;
     /// Makes the names in a subfolder durable.
     fn sync(&self, folder: &str) -> io::Result<()>;
+    /// Closes new files and subfolders to other users, where the storage has such rights.
+    fn make_private(&mut self) {}
 }
 
 trait Blob: Send + Sync {
@@ -108,6 +110,12 @@ impl Folder {
         };
         let location = location.trim_end_matches('/').into();
         Ok(Self { io, tuning, location, backend, open: Mutex::default() })
+    }
+
+    /// On a file system, only this user may read what is made from now on.
+    pub fn private(mut self) -> Self {
+        self.backend.make_private();
+        self
     }
 
     /// A whole file, if there is one.

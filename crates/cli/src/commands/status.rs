@@ -117,6 +117,7 @@ fn row(worker: &WorkerStatus) -> Vec<String> {
 
 fn recovery(status: &RecoveryStatus) -> [String; 4] {
     let protected = match status.protection {
+        _ if status.is_suspended => "suspended",
         _ if status.is_recovering => "recovering",
         Protection::None => "no",
         Protection::Worker => "from one worker",

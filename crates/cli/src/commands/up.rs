@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use byway_protocol::WorkerId;
 use byway_server::{LogFolder, Options, Server};
 use byway_transport::{Address, Credentials, DEFAULT_PORT};
@@ -99,6 +99,7 @@ pub async fn up(args: UpArgs, python: PathBuf) -> Result<i32> {
     server.stop();
     stop.send_replace(true);
     slots.join_all().await;
+    server.remove_snapshots().await;
     server.flush_logs().await;
     outcome
 }
@@ -111,6 +112,7 @@ pub async fn controller(args: ControllerArgs) -> Result<i32> {
     let server = start(listen, access.load()?, &cluster, code).await?;
     tokio::select! {
         () = signalled(&server) => {
+            server.remove_snapshots().await;
             server.flush_logs().await;
             Ok(0)
         }
@@ -127,9 +129,13 @@ async fn start(
 ) -> Result<Server> {
     crate::process::keep_freed_memory();
     crate::process::exit_on_panic();
+    let snapshot_dir = cluster.snapshot_dir.clone();
     let (cluster, imports, cache_dir) = (cluster.config(), code.worker_import, cache_dir());
     let server =
         Server::start(Options { listen, credentials, cluster, imports, cache_dir }).await?;
+    if let Some(base) = snapshot_dir {
+        server.store_snapshots_in(base).await.context("cannot use --snapshot-dir")?;
+    }
     if let Some(base) = log_dir() {
         match LogFolder::create(&base, &Address::from(server.address())) {
             Ok(folder) => server.keep_logs(folder),

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use byway_server::{Config, Limits, RecoveryConfig, RecoveryMode};
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum, value_parser};
 
 use super::seconds;
@@ -62,6 +63,10 @@ pub struct Cluster {
     /// the snapshot of a worker that has no peer
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = crate::flags::memory::parse)]
     pub recovery_memory: u64,
+    /// A folder or bucket that the controller and all workers see. Snapshots go there when workers
+    /// are preempted, and scripts then wait for as long as the workers are away
+    #[arg(long, value_name = "PATH", value_parser = NonEmptyStringValueParser::new())]
+    pub snapshot_dir: Option<String>,
     /// What the workers that this command starts may be lost together with [default: each one's host]
     #[arg(long, value_name = "NAME")]
     pub failure_domain: Option<String>,
@@ -88,6 +93,11 @@ impl Cluster {
             workers.is_multiple_of(slices),
             "--slices {slices} does not divide --workers {workers}"
         );
+        if self.snapshot_dir.is_some() {
+            let is_off = matches!(self.recovery, Recovery::Off);
+            ensure!(!is_off, "--snapshot-dir is of no use with --recovery off");
+            ensure!(self.max_restarts > 0, "--snapshot-dir is of no use with --max-restarts 0");
+        }
         Ok(())
     }
 

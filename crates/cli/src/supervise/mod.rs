@@ -4,4 +4,5 @@ pub mod local;
 pub mod log_forwarder;
 pub mod preemption;
 pub mod rejoin;
+pub mod restarts;
 pub mod scheduler;

@@ -11,6 +11,7 @@ use byway_protocol::{
     ShardRef, Shards, SnapshotWork, Work, WorkerId, decode,
 };
 
+use super::storage::StorageUse;
 use crate::buffers::BufferSpec;
 use crate::ops::{Kind, OpSpec, TaskPayload};
 use crate::waits::AfterWait;
@@ -29,6 +30,8 @@ pub struct Kept {
     pub copies: Vec<StoredShare>,
     /// The shares that the controller has made room for.
     pub deposits: Vec<(Digest, u64)>,
+    /// The files that have been begun for it in the snapshot folder.
+    pub files: Vec<String>,
     pub state: State,
     /// Whether it was kept for being the result of an op, and not by a snapshot.
     pub is_result: bool,
@@ -61,6 +64,7 @@ pub struct Job {
     pub op: OpId,
     /// When it began to mirror, and what that makes.
     pub mirroring: Option<(Instant, Vec<(KeptId, StoredShare)>)>,
+    pub storage: StorageUse,
     /// The most time that keeping has taken from one of its workers.
     pub cost: Duration,
 }
@@ -85,6 +89,13 @@ pub struct JobStep {
 
 /// A buffer, with those of its shards that are meant unless all are.
 pub type Selection = (BufferId, Option<BTreeSet<DeviceId>>);
+
+impl Job {
+    pub fn new(purpose: Purpose, ids: Vec<KeptId>, op: OpId) -> Self {
+        let (mirroring, storage, cost) = Default::default();
+        Self { purpose, ids, op, mirroring, storage, cost }
+    }
+}
 
 impl Kept {
     pub fn covers(&self, shard: Option<DeviceId>) -> bool {
@@ -126,6 +137,7 @@ impl Controller {
                 form,
                 copies: Vec::new(),
                 deposits: Vec::new(),
+                files: Vec::new(),
                 state: State::Keeping,
                 is_result: purpose != Purpose::Snapshot,
                 jobs: 1,
@@ -143,7 +155,7 @@ impl Controller {
             payload: TaskPayload::Shared(Work::Snapshot(SnapshotWork::Keep(first))),
         };
         let op = self.enqueue(session, op_spec);
-        let job = Job { purpose, ids, op, mirroring: None, cost: Duration::ZERO };
+        let job = Job::new(purpose, ids, op);
         self.own(session).jobs.insert(op, job);
         self.wait(session, vec![op], &[], AfterWait::Job(JobStep { session, job: op, delays }));
     }
@@ -210,8 +222,9 @@ impl Controller {
             return;
         }
         let own = self.own(session);
-        let dropped = ids.iter().filter_map(|id| own.kept.remove(id));
-        let deposits = dropped.flat_map(|kept| kept.deposits).map(|(_, bytes)| bytes);
+        let mut dropped = Vec::from_iter(ids.iter().filter_map(|id| own.kept.remove(id)));
+        self.remove_files(dropped.iter_mut().flat_map(|kept| kept.files.drain(..)).collect());
+        let deposits = dropped.iter().flat_map(|kept| &kept.deposits).map(|&(_, bytes)| bytes);
         if let Some(bytes) = deposits.reduce(|sum, bytes| sum + bytes) {
             self.recovery.held_bytes -= bytes;
             self.actions.push_back(Action::Forget(session, Vec::new(), ids.clone()));

@@ -2,17 +2,18 @@
 //!
 //! A share belongs on each worker that it comes from, and in a second failure domain. So state that
 //! is replicated across domains never moves. Where there is only one domain, any second worker
-//! will do, and where there is only one worker, the controller.
+//! will do, and where there is only one worker, the controller. While the cluster is being
+//! suspended, a share also belongs in storage.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use byway_protocol::{
     Digest, Holder, KeptId, OpId, Result, SessionId, Share, ShareCopy, SnapshotWork, Work, WorkerId,
 };
 
 use super::keep::{Job, JobStep, Kept, Purpose, State, StoredShare};
+use super::storage::{StorageUse, file_name};
 use crate::Controller;
 use crate::ops::{Kind, OpSpec, TaskPayload};
 use crate::waits::AfterWait;
@@ -55,7 +56,7 @@ impl Buddies {
     fn domain(&self, holder: Holder) -> Option<usize> {
         match holder {
             Holder::Worker(worker) => self.of[worker.index()].map(|(domain, _)| domain),
-            Holder::Controller => Some(self.domains),
+            Holder::Controller | Holder::Storage(_) => Some(self.domains),
         }
     }
 }
@@ -80,7 +81,7 @@ impl Controller {
     }
 
     /// Who holds each of a kept buffer's shares.
-    fn holders(&self, kept: &Kept) -> BTreeMap<Digest, Vec<Holder>> {
+    pub(super) fn holders(&self, kept: &Kept) -> BTreeMap<Digest, Vec<Holder>> {
         let mut holders = BTreeMap::<_, Vec<_>>::new();
         for copy in kept.copies.iter().filter(|c| c.generation == self.generation(c.holder)) {
             holders.entry(copy.digest).or_default().push(copy.holder);
@@ -93,7 +94,10 @@ impl Controller {
     /// whether the session has all the copies that it can have.
     pub(super) fn repair(&mut self, session: SessionId) -> bool {
         let own = &self.recoveries[&session];
-        if own.jobs.values().any(|job| job.purpose == Purpose::Repair) {
+        let is_stored = || own.kept.values().any(|kept| !kept.files.is_empty());
+        if own.jobs.values().any(|job| job.purpose == Purpose::Repair)
+            || (!self.recovery.storage.may_read(self.now) && is_stored())
+        {
             return false;
         }
         let ids = own.kept.iter().filter(|(_, kept)| kept.state != State::Keeping);
@@ -102,8 +106,7 @@ impl Controller {
             (OpId(self.next_id()), self.missing_copies(session, &ids).is_empty());
         let own = self.own(session);
         ids.iter().for_each(|id| own.kept.get_mut(id).expect("it was listed").jobs += 1);
-        let (purpose, cost) = (Purpose::Repair, Duration::ZERO);
-        let job = Job { purpose, ids, op: own_id, mirroring: None, cost };
+        let job = Job::new(Purpose::Repair, ids, own_id);
         self.mirror(JobStep { session, job: own_id, delays: None }, job);
         is_whole
     }
@@ -120,6 +123,11 @@ impl Controller {
             let reason = "it has only one worker, and its snapshot does not fit --recovery-memory";
             return self.unprotect(session, reason.into());
         }
+        let is_file = |holder| matches!(holder, Holder::Storage(_));
+        let writes = missing.iter().any(|copy| is_file(copy.to));
+        let reads = missing.iter().any(|copy| is_file(copy.from));
+        let folder = self.snapshot_folder().filter(|_| writes || reads).map(String::from);
+        job.storage = StorageUse { writes, reads };
         let (mut work, mut made) = (BTreeMap::<WorkerId, (Vec<_>, Vec<_>)>::new(), Vec::new());
         for (Missing { share, bytes, from, to }, tag) in missing.into_iter().zip(0..) {
             if let Holder::Worker(sender) = from {
@@ -134,9 +142,13 @@ impl Controller {
                 });
             }
             let generation = self.generation(to);
+            let kept = self.own(session).kept.get_mut(&share.id).expect("a job's buffers stay");
+            kept.files.extend(share.file_name(to));
             made.push((share.id, StoredShare { digest: share.digest, holder: to, generation }));
         }
-        let task = |(sends, fetches)| Work::Snapshot(SnapshotWork::Mirror { sends, fetches });
+        let task = |(sends, fetches)| {
+            Work::Snapshot(SnapshotWork::Mirror { sends, fetches, folder: folder.clone() })
+        };
         let op_spec = OpSpec {
             label: "mirror".into(),
             kind: Kind::Mirror,
@@ -153,25 +165,27 @@ impl Controller {
     pub(super) fn mirroring_ended(&mut self, step: JobStep, mut job: Job, outcome: Result<()>) {
         let own = self.recoveries.get_mut(&step.session).expect("it had the job");
         let (_, made) = job.mirroring.as_mut().expect("it was mirroring");
-        if outcome.is_err() {
+        let mut unfinished = Vec::new();
+        if let Err(error) = &outcome {
             own.snapshots.needs_repair = true;
             if let (Some(pause), Purpose::Repair) = (&mut own.pause, job.purpose) {
-                pause.attempts += 1;
+                pause.attempts += u8::from(error.is_recoverable);
             }
-            made.clear();
+            unfinished.extend(made.drain(..).filter_map(|(id, copy)| file_name(id, &copy)));
         }
         for (id, copy) in made.drain(..) {
             let copies = &mut own.kept.get_mut(&id).expect("a job's buffers stay").copies;
             copies.retain(|old| (old.holder, old.digest) != (copy.holder, copy.digest));
             copies.push(copy);
         }
+        self.remove_files(unfinished);
         self.end_job(step, job, outcome.is_ok());
     }
 
     fn generation(&self, holder: Holder) -> u64 {
         match holder {
             Holder::Worker(worker) => self.recovery.slots[worker.index()].generation,
-            Holder::Controller => 0,
+            Holder::Controller | Holder::Storage(_) => 0,
         }
     }
 
@@ -181,6 +195,9 @@ impl Controller {
         domains.iter_mut().for_each(|own| own.retain(|&worker| self.membership.is_up(worker)));
         domains.retain(|own| !own.is_empty());
         let (buddies, mut missing) = (Buddies::new(domains, self.workers.len()), Vec::new());
+        let is_paused = self.recoveries[&session].pause.is_some();
+        // Each op takes an id, so no two write the same file.
+        let new_file = self.is_storing().then_some(Holder::Storage(self.last_id));
         for &id in ids {
             let kept = &self.recoveries[&session].kept[&id];
             let mut owners = BTreeMap::<_, Vec<_>>::new();
@@ -190,24 +207,33 @@ impl Controller {
             let holders = self.holders(kept);
             for ((digest, bytes), mut wanted) in owners {
                 let Some(holders) = holders.get(&digest) else { continue };
+                let (holders, files) =
+                    holders.split_at(holders.partition_point(|&h| h <= Holder::Controller));
+                let workers = holders.strip_suffix(&[Holder::Controller]).unwrap_or(holders);
                 wanted.retain(|&to| {
                     buddies.domain(to).is_some() && holders.binary_search(&to).is_err()
                 });
                 let all = || holders.iter().chain(&wanted);
-                let first = *all().next().expect("it has a holder");
-                if let Holder::Worker(worker) = first
+                if let Some(&first @ Holder::Worker(worker)) = all().next()
                     && all().all(|&holder| buddies.domain(holder) == buddies.domain(first))
                 {
-                    wanted.extend(buddies.of[worker.index()].map(|(_, buddy)| buddy));
+                    // The controller may have no room for what storage holds.
+                    let has_file = !files.is_empty() && (is_paused || workers.is_empty());
+                    let is_of_use = |buddy: &Holder| match *buddy {
+                        Holder::Worker(buddy) => !self.is_stored_for(buddy),
+                        _ => !has_file && new_file.is_none(),
+                    };
+                    let buddy = buddies.of[worker.index()].map(|(_, buddy)| buddy);
+                    wanted.extend(buddy.filter(is_of_use));
                 }
                 let share = Share { id, digest };
-                let sources = holders.iter().copied().cycle().skip(id.0 as usize % holders.len());
-                missing.extend(wanted.into_iter().zip(sources).map(|(to, from)| Missing {
-                    share,
-                    bytes,
-                    from,
-                    to,
-                }));
+                let mut plan = |sources: &[Holder], wanted: &[Holder]| {
+                    let sources = sources.iter().cycle().skip(id.0 as usize % sources.len().max(1));
+                    let copy = |(&to, &from)| Missing { share, bytes, from, to };
+                    missing.extend(wanted.iter().zip(sources).map(copy));
+                };
+                plan(if holders.is_empty() { files } else { holders }, &wanted);
+                plan(workers, new_file.filter(|_| files.is_empty()).as_slice());
             }
         }
         missing

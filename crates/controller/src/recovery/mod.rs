@@ -10,6 +10,9 @@
 //! as ordinary ops with new buffers. What the script has seen is compared on the way (`checks`), and
 //! its callbacks are answered from the log (`calls`). Whatever cannot be made again gets the
 //! withheld error, with the reason.
+//!
+//! When workers leave and no others are at hand, the snapshots go to a folder (`storage`), and the
+//! sessions wait without a limit (`suspension`).
 
 mod calls;
 mod checks;
@@ -21,6 +24,8 @@ mod mirror;
 mod pause;
 mod replay;
 mod snapshot;
+mod storage;
+mod suspension;
 mod trim;
 
 use std::collections::BTreeMap;
@@ -35,6 +40,7 @@ pub use self::calls::{CallRecord, Recall};
 pub use self::keep::JobStep;
 pub use self::log::Outcome;
 use self::log::{Entry, Log};
+pub use self::suspension::Progress;
 use crate::ops::{Kind, Op, Stage};
 use crate::waits::WaitId;
 use crate::{Action, Controller, Limits, RecoveryMode, Timer};
@@ -78,6 +84,8 @@ pub struct Shared {
     awaited: FxHashSet<OpId>,
     last_kept: u64,
     is_ticking: bool,
+    storage: storage::Storage,
+    suspension: suspension::Suspension,
 }
 
 #[derive(Default, Clone)]
@@ -107,6 +115,8 @@ impl Shared {
             awaited: FxHashSet::default(),
             last_kept: 0,
             is_ticking: false,
+            storage: Default::default(),
+            suspension: Default::default(),
         }
     }
 
@@ -196,6 +206,7 @@ impl Controller {
             },
             unprotected_because,
             is_recovering: own.pause.is_some(),
+            is_suspended: own.pause.is_some() && self.recovery.suspension.since.is_some(),
             snapshots: own.snapshots.count,
             snapshot_age_seconds: own.snapshots.taken.map(|at| (self.now - at).as_secs_f64()),
             snapshot_bytes: own.kept.values().map(keep::Kept::bytes).sum(),
@@ -288,10 +299,12 @@ impl Controller {
 
     pub(crate) fn review_recoveries(&mut self) {
         if std::mem::take(&mut self.recovery.must_review) {
+            self.review_suspension();
             for session in Vec::from_iter(self.recoveries.keys().copied()) {
                 self.review_checks(session);
                 self.review_pause(session);
                 self.review_snapshots(session);
+                self.review_storing(session);
             }
         }
     }

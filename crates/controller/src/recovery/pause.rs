@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use byway_protocol::{Code, Error, OpId, SessionId, WorkerId};
+use byway_protocol::{Code, Error, OpId, Readiness, SessionId, WorkerId};
 use rustc_hash::FxHashSet;
 
 use super::lineage::Obstacle;
@@ -69,6 +69,11 @@ impl Pause {
         self.stalled.clear();
     }
 
+    /// Has the next replay worked out again, since what it waits for may have changed.
+    pub fn plan_again(&mut self) {
+        self.blocker = None;
+    }
+
     fn losses(&self) -> String {
         let named = self.causes.iter().take(NAMED_WORKERS);
         let named =
@@ -101,10 +106,26 @@ impl Controller {
         match self.config.recovery.timeout {
             None => Some(NEVER_REPLACED.into()),
             _ if outage.is_final => Some(format!("worker {worker} is not replaced again")),
-            Some(timeout) => (self.now - outage.noticed >= timeout).then(|| {
-                let seconds = timeout.as_secs_f32();
-                format!("worker {worker} was not back within {seconds} s (--recovery-timeout)")
-            }),
+            Some(timeout) => {
+                // A suspension stops the clock.
+                let now = self.recovery.suspension.since.unwrap_or(self.now);
+                (now.saturating_duration_since(outage.noticed) >= timeout).then(|| {
+                    let seconds = timeout.as_secs_f32();
+                    format!("worker {worker} was not back within {seconds} s (--recovery-timeout)")
+                })
+            }
+        }
+    }
+
+    /// Whether a new script would find all its workers.
+    pub fn readiness(&self) -> Readiness {
+        let mut outages = self.recovery.slots.iter().flat_map(|slot| &slot.outage);
+        if self.is_preempted() || outages.any(|outage| outage.is_final) {
+            Readiness::Abandoned
+        } else if self.membership.up == self.workers.len() && self.notices.workers.is_empty() {
+            Readiness::Whole
+        } else {
+            Readiness::Incomplete
         }
     }
 

@@ -90,7 +90,8 @@ impl Controller {
         let (session, is_repeat) = (op.session, self.entry_of(op).is_some_and(|e| e.has_finished));
         let Some(own) = self.recoveries.get_mut(&session) else { return error };
         match op.kind {
-            Kind::Keep | Kind::Mirror => self.unprotect(session, error.to_string()),
+            Kind::Keep => self.unprotect(session, error.to_string()),
+            Kind::Mirror => self.mirroring_failed(session, id, &error),
             _ if is_repeat || matches!(op.kind, Kind::Restore) => {
                 let lost = || Error::new(Code::DataLoss, "a worker was lost");
                 let loss = own.pause.as_ref().map_or_else(lost, |pause| pause.error.clone());

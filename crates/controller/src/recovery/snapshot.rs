@@ -81,6 +81,11 @@ impl Snapshots {
         self.obstacle.is_none() || self.under_way.is_some()
     }
 
+    /// Whether no op has come since the last snapshot, which has ended.
+    pub fn is_current(&self) -> bool {
+        self.new_ops.is_none() && self.under_way.is_none()
+    }
+
     pub fn note_ops(&mut self, count: usize, now: Instant) {
         self.new_ops.get_or_insert((0, now)).0 += count;
     }
@@ -119,15 +124,26 @@ impl Controller {
         }
         let (is_whole, own) = (self.membership.up == self.workers.len(), self.own(session));
         if own.pause.is_none() && own.snapshots.needs_repair && self.repair(session) {
-            self.own(session).snapshots.needs_repair = !is_whole;
+            let is_done = is_whole && self.drop_stored(session);
+            self.own(session).snapshots.needs_repair = !is_done;
         }
         let snapshots = &self.recoveries[&session].snapshots;
-        let is_idle = snapshots.new_ops.is_none() && snapshots.under_way.is_none();
-        if snapshots.has_garbage || (is_idle && self.sessions[&session].has_released) {
+        if snapshots.has_garbage || (snapshots.is_current() && self.sessions[&session].has_released)
+        {
             self.trim(session);
         }
-        if self.own(session).snapshots.under_way.is_none() {
+        if self.own(session).snapshots.under_way.is_none() && !self.is_suspending() {
             self.consider_snapshot(session);
+        }
+    }
+
+    /// Takes a snapshot whatever it costs, unless one is under way or nothing is new.
+    pub(super) fn begin_last_snapshot(&mut self, session: SessionId) {
+        let snapshots = &self.own(session).snapshots;
+        if snapshots.under_way.is_none() && snapshots.new_ops.is_some() {
+            let buffers = self.unkept(session);
+            let (fullest, _) = self.sizes(&buffers);
+            self.begin_snapshot(session, buffers, fullest);
         }
     }
 

@@ -110,6 +110,7 @@ impl World {
             | Action::Preempt(_)
             | Action::Callback(..)
             | Action::Forget(..)
+            | Action::RemoveFiles(..)
             | Action::Recovering(..) => panic!("nobody has asked for {action:?}"),
         }
     }

@@ -59,6 +59,7 @@ impl Connection {
         let no_trace = || Error::new(Code::FailedPrecondition, "no trace has been started");
         Ok(match request {
             AdminRequest::Status => encode(&self.observer.status().await),
+            AdminRequest::Readiness => encode(&driver.read(|core| core.controller().readiness())),
             AdminRequest::Platform => encode(&driver.cluster().await.platform),
             AdminRequest::DescribeSafetensors(location) => {
                 encode(&describe(driver, location).await?)

@@ -45,6 +45,7 @@ impl Core {
                     own.deposits.forget(&kept);
                 }
             }
+            Action::RemoveFiles(location, names) => crate::snapshots::remove(location, names),
             // Ops are numbered from the other end.
             Action::Recovering(session, true) => {
                 byway_spans::enter(!session.0, Track::Task, "recovery")

@@ -2,6 +2,7 @@
 
 pub mod host_io;
 mod snapshot;
+pub mod snapshot_files;
 mod transfer;
 
 use std::collections::hash_map::Entry;

@@ -12,9 +12,10 @@ use byway_protocol::{
     SessionId, Share, ShareChunk, ShareCopy, SnapshotWork, decode, digest, encode,
 };
 use byway_transport::AlignedBuf;
-use futures_util::future::{try_join, try_join_all};
+use futures_util::future::{try_join_all, try_join4};
 use tokio::sync::Semaphore;
 
+use super::snapshot_files::{is_loaded, load, store};
 use crate::buffers::budget::MemoryBudget;
 use crate::buffers::buffer::Buffer;
 use crate::buffers::shares::{Contents, Shares};
@@ -28,7 +29,7 @@ const COPY_RATES: (f64, f64) = (2e9, 10e9);
 const DEPOSITS_AT_ONCE: usize = 4;
 
 /// The first piece of a share that is sent: the hash and size of each other piece, and their order.
-type Header = (Vec<(Digest, usize)>, Vec<usize>);
+pub type Header = (Vec<(Digest, usize)>, Vec<usize>);
 
 /// One end of a share's way.
 struct Channel<'a> {
@@ -56,7 +57,8 @@ pub fn open(
             (0..inputs.len()).for_each(|n| budget.shares.open(session, first.nth(n)));
         }
         SnapshotWork::Mirror { fetches, .. } => {
-            budget.admit_shares(fetches.iter().map(|copy| copy.bytes).sum())?;
+            let new = fetches.iter().filter(|copy| !is_loaded(copy, &budget.shares));
+            budget.admit_shares(new.map(|copy| copy.bytes).sum())?;
             fetches.iter().for_each(|copy| budget.shares.open(session, copy.share.id));
         }
         SnapshotWork::Restore(shares) => {
@@ -78,13 +80,18 @@ pub async fn run(
 ) -> Result<Outcome> {
     match work {
         SnapshotWork::Keep(first) => keep(task, first, budget).await,
-        SnapshotWork::Mirror { sends, fetches } => {
+        SnapshotWork::Mirror { mut sends, mut fetches, folder } => {
+            let is_file = |copy: &mut ShareCopy| matches!(copy.peer, Holder::Storage(_));
+            let folder = &folder.unwrap_or_default();
+            let stored = store(folder, sends.extract_if(.., is_file).collect(), &budget.shares);
+            let loaded = load(folder, fetches.extract_if(.., is_file).collect(), &budget.shares);
             let (shares, turns) = (&budget.shares, &Semaphore::new(DEPOSITS_AT_ONCE));
             let channel = |copy| Channel { task: &task, uplink, turns, copy };
             let sends = Vec::from_iter(sends.into_iter().map(|copy| channel(copy).send(shares)));
             let fetches =
                 Vec::from_iter(fetches.into_iter().map(|copy| channel(copy).receive(shares)));
-            try_join(try_join_all(sends), try_join_all(fetches)).await.map(|_| Outcome::default())
+            try_join4(try_join_all(sends), try_join_all(fetches), stored, loaded).await?;
+            Ok(Outcome::default())
         }
         SnapshotWork::Restore(shares) => {
             let shards = |share: Option<Share>| match share {
@@ -156,10 +163,20 @@ fn twin(
     (!budget.has_own_memory).then_some(twin)
 }
 
-fn share_digest(pieces: impl Iterator<Item = Digest>, order: &[usize]) -> Result<Digest> {
+pub fn share_digest(pieces: impl Iterator<Item = Digest>, order: &[usize]) -> Result<Digest> {
     let pieces = Vec::from_iter(pieces);
     let shards = order.iter().map(|&piece| pieces.get(piece).copied().ok_or_else(damaged));
     Ok(digest(&encode(&shards.collect::<Result<Vec<_>>>()?)))
+}
+
+/// A share as it travels: its header, and then its different shards.
+pub fn into_pieces(contents: Contents) -> Vec<Bytes> {
+    let sizes = contents.pieces.iter().map(|(digest, piece)| (*digest, piece.len())).collect();
+    let header: Header = (sizes, contents.order);
+    [encode(&header)]
+        .into_iter()
+        .chain(contents.pieces.into_iter().map(|(_, piece)| piece))
+        .collect()
 }
 
 fn damaged() -> Error {
@@ -168,11 +185,7 @@ fn damaged() -> Error {
 
 impl Channel<'_> {
     async fn send(self, shares: &Shares) -> Result<()> {
-        let contents = shares.find(self.copy.share, |_| {})?;
-        let sizes = contents.pieces.iter().map(|(digest, piece)| (*digest, piece.len())).collect();
-        let header: Header = (sizes, contents.order);
-        let mut pieces = vec![encode(&header)];
-        pieces.extend(contents.pieces.into_iter().map(|(_, piece)| piece));
+        let pieces = into_pieces(shares.find(self.copy.share, |_| {})?);
         let sent = pieces.into_iter().zip(0..).map(|(bytes, piece)| self.send_piece(piece, bytes));
         try_join_all(sent).await.map(drop)
     }
@@ -211,8 +224,8 @@ impl Channel<'_> {
         let withdraw = |number| self.ask(ControllerRequest::Withdraw(self.chunk(piece, number)));
         let mut all = match (self.copy.peer, size) {
             (Holder::Worker(peer), _) => return self.task.fetch(peer, self.tag(piece)).await,
-            (Holder::Controller, None) => return withdraw(0).await,
-            (Holder::Controller, Some(size)) => AlignedBuf::to_overwrite(size)?,
+            (_, None) => return withdraw(0).await,
+            (_, Some(size)) => AlignedBuf::to_overwrite(size)?,
         };
         for (place, number) in all.chunks_mut(CHUNK_BYTES).zip(0..) {
             let chunk = Some(withdraw(number).await?).filter(|chunk| chunk.len() == place.len());
