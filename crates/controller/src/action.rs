@@ -52,6 +52,8 @@ pub enum Action {
     Callback(CallbackQueueId, CallbackMessage),
     /// A worker has come or gone. The connection of one that is lost must be closed.
     Membership(MembershipChange),
+    /// Tell the operator of this stall, and what the workers' threads are doing.
+    Stalled(String),
     /// Tell the operator.
     Warn(String),
 }

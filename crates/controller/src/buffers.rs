@@ -17,6 +17,8 @@ use crate::placement::{Placement, WorkerSet};
 pub struct BufferSpec {
     pub placement: Arc<Placement>,
     pub spec: ShardSpec,
+    /// The name of the program or task that makes it.
+    pub origin: Arc<str>,
 }
 
 /// There is one for each result of each launch, so it is kept small.

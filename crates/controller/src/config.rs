@@ -15,9 +15,10 @@ pub struct Config {
     pub team_size: Option<u32>,
     /// A worker that is silent for this long is lost.
     pub heartbeat_timeout: Duration,
-    /// A launch that has been first in line for this long is reported as stalled.
+    /// A launch that has been first in line for this long is reported as stalled, and so is a task
+    /// that has made no progress.
     pub stall_warning: Duration,
-    /// A launch that has been first in line for this long fails.
+    /// After this long, the worker that it is stuck on is replaced, or else it fails.
     pub launch_deadline: Option<Duration>,
     /// A callback fails if its client has not answered for this long while other clients wait.
     pub client_timeout: Duration,

@@ -159,6 +159,7 @@ impl Controller {
     }
 
     fn accept_failure(&mut self, worker: WorkerId, id: OpId, error: Error) {
+        let error = self.explain_memory(worker, id, error);
         let cause = self.abort_cause(id, &error);
         let error =
             cause.unwrap_or_else(|| self.recovery_failure(id, Error { secondary: false, ..error }));

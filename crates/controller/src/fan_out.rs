@@ -145,7 +145,10 @@ impl Controller {
                 continue;
             }
             // A request waits in no queue, so it may be overtaken.
-            if !matches!(command, Command::Request(..)) {
+            if !matches!(
+                command,
+                Command::Request(..) | Command::Progress(_) | Command::LaunchTimes
+            ) {
                 team.in_step &= !members;
             }
             direct.extend(own);

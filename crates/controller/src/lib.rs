@@ -32,6 +32,7 @@ mod handles;
 mod interrupt;
 mod liveness;
 mod membership;
+mod memory;
 mod notices;
 mod numbering;
 mod ops;
@@ -66,6 +67,7 @@ pub use ops::Activity;
 pub use placement::WorkerSet;
 pub use plans::{Bodies, FeatureTask, Plan, Rerun, Value};
 pub use sessions::SessionSize;
+pub use stalls::Straggler;
 
 use crate::waits::AfterWait;
 

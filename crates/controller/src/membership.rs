@@ -34,8 +34,12 @@ pub struct Slot {
     pub registration: Option<Registration>,
     /// What the last engine that came up in it said.
     pub info: Option<DeviceInfo>,
-    /// What its first launch waits for, if that has taken unusually long.
+    /// What has waited unusually long for it.
     pub stall: Option<String>,
+    /// The workers for which it has waited as long.
+    pub waiting_for: Vec<WorkerId>,
+    /// By how much it is slower than its peers, if it steadily is.
+    pub straggler: Option<crate::Straggler>,
     /// The heartbeats since anything came from it.
     pub(crate) silent_beats: u32,
     address: Option<WorkerAddress>,
@@ -277,6 +281,8 @@ impl Controller {
         let silence = self.config.heartbeat_interval() * slot.silent_beats.saturating_sub(1);
         let was_up = std::mem::replace(&mut slot.state, WorkerState::Lost) == WorkerState::Up;
         (slot.loss, slot.port) = (Some(error.clone()), None);
+        (slot.stall, slot.straggler) = (None, None);
+        self.stalls.forget(worker);
         self.membership.up -= usize::from(was_up);
         self.notices.workers.remove(&worker);
         self.actions.push_back(Action::Membership(if is_released {

@@ -28,6 +28,8 @@ impl Controller {
                 self.probes.answered(probe, worker);
                 self.review_applicants();
             }
+            Report::Progress(all) => self.take_progress(worker, all),
+            Report::LaunchTimes(all) => self.take_times(worker, all),
             Report::Reaches { term, members } => self.leader_reaches(worker, term, members),
             Report::Listening(port) => self.membership.note_port(worker, port),
             Report::Ready(Ok(info)) => self.ready(worker, info),

@@ -57,7 +57,7 @@ pub struct Queue {
     pub changed: bool,
     /// The collective launches of each group that have neither succeeded nor been recovered from.
     pub groups: FxHashMap<WorkerSet, VecDeque<Collective>>,
-    last_position: u64,
+    pub last_position: u64,
 }
 
 pub struct Collective {
@@ -80,10 +80,12 @@ impl Controller {
     ) -> Result<ProgramId> {
         let placement = self.placements.of(&program.source.devices)?;
         let id = ProgramId(self.next_id());
-        let (label, unaware) = (program.signature.name.as_str().into(), placement.workers.to_vec());
+        let (label, unaware) =
+            (Arc::<str>::from(program.signature.name.as_str()), placement.workers.to_vec());
         let form = |port: &ShardLayout| BufferSpec {
             placement: placement.clone(),
             spec: port.spec.clone(),
+            origin: label.clone(),
         };
         let forms = program.signature.results.iter().map(form).map(Arc::new).collect();
         let (holds, micros) = (1, None);

@@ -109,7 +109,12 @@ impl Controller {
             label: "upload".into(),
             workers: placement.workers.clone(),
             inputs: Vec::new(),
-            outputs: [Arc::new(BufferSpec { placement, spec: spec.shard_spec()? })].into(),
+            outputs: [Arc::new(BufferSpec {
+                placement,
+                spec: spec.shard_spec()?,
+                origin: "an upload".into(),
+            })]
+            .into(),
             kind: Kind::Upload { unsent: routes.len(), parts: routes },
             payload: TaskPayload::Shared(Work::Upload { parts }),
         };
@@ -191,7 +196,8 @@ impl Controller {
             if placement.workers.iter().any(|worker| workers.binary_search(worker).is_err()) {
                 return Err(Error::invalid(format!("{label} has a result where it does not run")));
             }
-            let form = Arc::new(BufferSpec { placement, spec: spec.shard_spec()? });
+            let form =
+                Arc::new(BufferSpec { placement, spec: spec.shard_spec()?, origin: label.clone() });
             forms.insert(Arc::as_ptr(spec), form.clone());
             buffers.push(form);
         }

@@ -135,6 +135,7 @@ impl Controller {
             outputs: [Arc::new(BufferSpec {
                 placement: self.placements.of(to.devices())?,
                 spec: new,
+                origin: "a transfer".into(),
             })]
             .into(),
             kind: Kind::Transfer,

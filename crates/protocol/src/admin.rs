@@ -17,6 +17,10 @@ pub enum AdminRequest {
     Status,
     /// Gives the cluster's [`Readiness`]. It asks nothing of the workers.
     Readiness,
+    /// Gives the text that says what every worker and its Python threads are doing.
+    Stacks,
+    /// Gives a device's bytes in use, their peak, and its part of the budget. Only its worker is asked.
+    Memory(byway_array::DeviceId),
     /// Gives the name of the platform, once the cluster has formed.
     Platform,
     /// Gives the JSON that lists the tensors of the safetensors model at this location.

@@ -47,6 +47,10 @@ pub enum Command {
     },
     /// Asks for a [`Report::Alive`] with this number.
     Probe(u64),
+    /// Asks for a [`Report::Progress`] of its tasks, and of the launch with this position.
+    Progress(Option<(OpId, u64)>),
+    /// Asks for a [`Report::LaunchTimes`].
+    LaunchTimes,
     /// Connections to this worker will never carry anything again.
     PeerLost(WorkerId),
     /// Drops the shares of this session, and whatever features hold for it.

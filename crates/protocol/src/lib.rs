@@ -14,6 +14,7 @@ mod join;
 mod logs;
 mod peer;
 mod program;
+mod progress;
 mod report;
 mod shared;
 mod snapshot;
@@ -39,6 +40,7 @@ pub use program::{
     CALLBACK_STREAM, Callbacks, Compiled, FIRST_PREFETCH_STREAM, Inspection, Program, ShardLayout,
     Signature, XlaSource,
 };
+pub use progress::{LaunchTimes, Phase, Progress, STACKS, Threads, name_workers};
 pub use report::{Attribute, CallSite, ControllerRequest, DeviceInfo, Report, Stats};
 pub use snapshot::{Digest, Holder, KeepReply, Share, ShareChunk, ShareCopy, SnapshotWork, digest};
 pub use status::{

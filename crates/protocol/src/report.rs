@@ -28,6 +28,10 @@ pub enum Report {
     Failed(OpId, Error),
     /// Answers a [`Command::Probe`].
     Alive(u64),
+    /// Answers a [`Command::Progress`]. It may leave out the ops that are blocked.
+    Progress(Vec<crate::Progress>),
+    /// Answers a [`Command::LaunchTimes`].
+    LaunchTimes(Vec<crate::LaunchTimes>),
     /// Its process has had SIGTERM, and so is about to be ended.
     Notice,
     /// It has dropped all the shares that it held, since the arrays need their memory.
@@ -133,6 +137,8 @@ pub enum Attribute {
 pub struct Stats {
     /// The bytes of the shards on each of its devices.
     pub device_bytes: Vec<u64>,
+    /// The most that each has held, with what its launches needed meanwhile.
+    pub peak_device_bytes: Vec<u64>,
     /// The bytes of host memory in which it keeps snapshots and mirrors.
     pub snapshot_bytes: u64,
     /// The most bytes that it will hold.

@@ -1,6 +1,7 @@
 //! The worker's half of colocated Python. The calls themselves are in `byway/_worker/colocated.py`.
 #![allow(unsafe_code)]
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
@@ -12,7 +13,8 @@ use byway_protocol::{
     decode,
 };
 use byway_worker::{
-    Context, Feature, Input, Outcome, Output, Rendezvous, Setup, Uplink, blocking, gloo,
+    Context, Feature, Input, Outcome, Output, Rendezvous, Setup, TaskProgress, Uplink, blocking,
+    gloo,
 };
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -26,6 +28,14 @@ use crate::memory::{self, SharedBytes};
 use crate::platform::Place;
 
 const MODULE: &str = "byway._worker.colocated";
+
+/// Less than this between two looks may be the worker's own messages.
+const LEAST_IO_BYTES: u64 = 64 << 10;
+
+thread_local! {
+    /// That of the call which this thread is running.
+    static PROGRESS: RefCell<Option<TaskProgress>> = const { RefCell::new(None) };
+}
 
 #[derive(Default)]
 pub struct Colocated {
@@ -75,12 +85,17 @@ impl Feature for Colocated {
             let (session, own) = (task.session, call.interrupts);
             let mut interrupts = self.interrupts.lock().entry(session).or_default().subscribe();
             let (inputs, outputs) = (std::mem::take(&mut task.inputs), task.outputs.clone());
+            let progress = task.progress.clone();
+            progress.follow(count_io());
             // The lane stays taken until the function returns, unless its session is interrupted.
             let turn = Arc::new(Mutex::new(Some(task)));
             let held = turn.clone();
             let returned = blocking(move || {
                 let _held = held;
-                self.call(session, &inputs, &outputs, call)
+                PROGRESS.set(Some(progress));
+                let outcome = self.call(session, &inputs, &outputs, call);
+                PROGRESS.set(None);
+                outcome
             });
             tokio::select! {
                 biased;
@@ -188,6 +203,25 @@ impl Colocated {
             });
             Ok(Outcome { outputs: outputs.collect::<PyResult<_>>()?, ..Outcome::default() })
         })
+    }
+}
+
+/// Tells the controller that the colocated call of this thread is not stuck.
+#[pyfunction]
+pub fn note_progress() {
+    PROGRESS.with_borrow(|progress| progress.iter().for_each(TaskProgress::step));
+}
+
+/// Counts the looks before which this process has read or written. A function that saves a
+/// checkpoint does so on threads of its own, so nothing finer can be known of it.
+fn count_io() -> impl FnMut() -> u64 {
+    let (mut last, mut count) = (None, 0);
+    move || {
+        let text = std::fs::read_to_string("/proc/self/io").unwrap_or_default();
+        let lines = text.lines().filter_map(|line| line.split_once("char: "));
+        let bytes: u64 = lines.filter_map(|(_, bytes)| bytes.parse::<u64>().ok()).sum();
+        count += u64::from(last.replace(bytes).is_some_and(|last| bytes >= last + LEAST_IO_BYTES));
+        count
     }
 }
 

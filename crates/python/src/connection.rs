@@ -79,6 +79,11 @@ impl Connection {
         Ok(serde_json::to_string(&status).expect("it is plain data"))
     }
 
+    /// A device's bytes in use, their peak, and its part of the budget.
+    fn memory(&self, py: Python<'_>, device: u32) -> PyResult<(u64, u64, u64)> {
+        self.call(py, AdminRequest::Memory(byway_array::DeviceId(device)))
+    }
+
     fn platform(&self, py: Python<'_>) -> PyResult<String> {
         self.call(py, AdminRequest::Platform)
     }

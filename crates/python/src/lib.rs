@@ -18,6 +18,7 @@ mod memory;
 mod platform;
 mod profile;
 mod session;
+mod stacks;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -46,6 +47,7 @@ impl byway_cli::Host for Interpreter {
         features.insert(byway_calibration::sinks::FEATURE, Arc::new(calibration::Saver::new()?));
         features
             .insert(byway_profile::FEATURE, Arc::new(byway_profile::Capture::new(profile::Xla)));
+        features.insert(byway_protocol::STACKS, Arc::new(stacks::Stacks::new()?));
         features.insert(byway_protocol::HASH, Arc::new(byway_worker::Hasher));
         features.insert(Reduction::NAME, Arc::new(Reduction::new(platform.clone())));
         features.insert(byway_worker::CHECKPOINT, Arc::new(byway_worker::Checkpoints::default()));
@@ -65,6 +67,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("ClusterError", module.py().get_type::<errors::ClusterError>())?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_function(wrap_pyfunction!(connection::parse_address, module)?)?;
+    module.add_function(wrap_pyfunction!(colocated::note_progress, module)?)?;
     calibration::add_to(module)?;
     checkpoint::add_to(module)?;
     client::add_to(module)?;

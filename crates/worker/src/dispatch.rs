@@ -132,6 +132,14 @@ impl Worker {
             }
             Command::Resume { through, epoch } => launcher.resume(through, epoch),
             Command::Probe(number) => outbox.send_urgent(&Report::Alive(number)),
+            Command::Progress(launch) => {
+                let mut all = self.tasks.progress();
+                all.extend(launch.map(|(op, position)| launcher.progress(op, position)));
+                outbox.send_urgent(&Report::Progress(all));
+            }
+            Command::LaunchTimes => {
+                outbox.send(&Report::LaunchTimes(launcher.programs.take_times()))
+            }
             Command::PeerLost(worker) => self.peers.forget(worker),
             Command::EndSession(session) => {
                 self.tasks.end_session(session);
@@ -199,6 +207,7 @@ impl Worker {
                 self.features.values().for_each(|feature| feature.count(&mut counters));
                 Ok(encode(&Stats {
                     device_bytes: launcher.table.budget.by_device(),
+                    peak_device_bytes: launcher.table.budget.peaks(),
                     snapshot_bytes: launcher.table.budget.shares.bytes(),
                     bytes_limit: launcher.table.budget.limit,
                     abandoned: launcher.abandoned(),

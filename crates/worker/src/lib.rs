@@ -35,6 +35,7 @@ pub use features::checkpoint::{CHECKPOINT, Checkpoints};
 pub use features::hash::Hasher;
 pub use features::reduction::Reduction;
 pub use features::{Context, Feature, Features, Outcome, Output, Sinks};
+pub use tasks::progress::TaskProgress;
 pub use uplink::Uplink;
 
 /// How long the controller gets to hear why an engine did not start.
@@ -82,6 +83,7 @@ pub enum End {
 /// Joins the cluster and serves it. When that ends, threads may still be in the engine.
 pub async fn run(options: Options, platform: Arc<dyn Platform>, features: Features) -> End {
     gloo::admission::install();
+    gloo::waits::install();
     let serve = async {
         let (inbox, outbox, welcome) = tokio::select! {
             biased;

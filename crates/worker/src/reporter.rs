@@ -14,13 +14,16 @@ pub struct Reporter {
     /// Weak, so that a result which is only waited for can still be overwritten in place.
     pub outputs: Vec<Weak<Buffer>>,
     pub ending: Ending,
+    /// Whether the launch thread is waiting for its inputs.
+    pub awaits_inputs: AtomicBool,
     uplink: Uplink,
     answered: AtomicBool,
 }
 
 impl Reporter {
     pub fn new(op: OpId, outputs: Vec<Weak<Buffer>>, uplink: Uplink) -> Arc<Self> {
-        Arc::new(Self { op, outputs, ending: Ending::default(), uplink, answered: false.into() })
+        let (ending, awaits_inputs, answered) = Default::default();
+        Arc::new(Self { op, outputs, ending, awaits_inputs, uplink, answered })
     }
 
     pub fn is_answered(&self) -> bool {

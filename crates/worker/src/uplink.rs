@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
 
+use crate::gloo::waits::Wait;
+
 /// Sends reports and asks questions, from any thread.
 #[derive(Clone)]
 pub struct Uplink(Arc<Inner>);
@@ -51,6 +53,8 @@ impl Uplink {
 
     /// Asks the controller. It answers every question, or the worker ends with the link.
     pub async fn ask(&self, question: ControllerRequest) -> Result<Bytes> {
+        // The first collective of an epoch waits there for the addresses of its peers.
+        let _wait = matches!(question, ControllerRequest::Get(..)).then(Wait::begin);
         self.pose(question).await.unwrap_or_else(unanswered)
     }
 

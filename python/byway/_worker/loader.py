@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from byway import _native
 from byway._envelope import Settings, applied, current_settings
 
 # How often a wait looks whether it is still wanted.
@@ -66,7 +67,9 @@ class Reader:
         self._index = index = layout.loaders[self._devices.index(local)]
         self._leaves: list[np.ndarray[Any, Any]] = []
         self._ready: queue.Queue[Any] = queue.Queue(prefetch)
-        batches = _read(factory, index, len(layout.blocks), start, states[index])
+        self._has_skipped = threading.Event()
+        count = len(layout.blocks)
+        batches = _read(factory, index, count, start, states[index], self._has_skipped)
         is_dropped = threading.Event()
         weakref.finalize(self, is_dropped.set)
         # The copy of the context tells whose output and modules the thread has.
@@ -79,6 +82,10 @@ class Reader:
         while item is None:
             with suppress(queue.Empty):
                 item = self._ready.get(timeout=_POLL_SECONDS)
+            # Reading up to a position may take far longer than a batch, and is no stall.
+            if self._has_skipped.is_set():
+                self._has_skipped.clear()
+                _native.note_progress()
         report = None
         if not isinstance(item, StopIteration):
             if isinstance(item, BaseException):
@@ -113,7 +120,9 @@ def reports_spec(layout: Layout) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((mesh.size,), np.dtypes.StringDType(), sharding=sharding)
 
 
-def _read(factory: Factory, index: int, count: int, start: int, state: Any) -> Iterator[Any]:
+def _read(
+    factory: Factory, index: int, count: int, start: int, state: Any, has_skipped: threading.Event
+) -> Iterator[Any]:
     batches: Any = iter(factory(index, count))
     has_state = hasattr(batches, "get_state") and hasattr(batches, "set_state")
     try:
@@ -123,7 +132,7 @@ def _read(factory: Factory, index: int, count: int, start: int, state: Any) -> I
             )
         else:
             for _ in itertools.islice(batches, start):
-                pass
+                has_skipped.set()
         for batch in batches:
             leaves, tree = jax.tree.flatten(batch)
             if not leaves:

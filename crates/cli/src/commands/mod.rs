@@ -8,6 +8,7 @@ mod join_progress;
 mod logs;
 mod profile;
 mod run;
+mod stacks;
 mod status;
 mod tunnel;
 mod up;
@@ -37,6 +38,8 @@ enum Command {
     Up(up::UpArgs),
     /// Show a cluster's workers and clients
     Status(status::StatusArgs),
+    /// Show what every worker is running, and its Python threads
+    Stacks(stacks::StacksArgs),
     /// Show what the workers have printed
     Logs(logs::LogsArgs),
     /// Check this machine, or a cluster and its network
@@ -80,6 +83,7 @@ pub fn run(args: &[OsString], host: &dyn Host) -> Result<i32> {
         Command::Doctor(args) => doctor::main(args, &host.python()),
         Command::Logs(args) => block_on(logs::main(args)),
         Command::Profile(args) => block_on(profile::main(args)),
+        Command::Stacks(args) => block_on(stacks::main(args)),
         Command::Status(args) => block_on(status::main(args)),
     }
 }

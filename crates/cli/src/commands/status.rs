@@ -55,6 +55,9 @@ fn describe(
     for worker in workers.iter().filter(|worker| worker.stalled.is_some()) {
         text += &format!("worker {} is stalled: {}\n", worker.id, cell(worker.stalled.as_ref()));
     }
+    for straggling in workers.iter().flat_map(|worker| &worker.straggling) {
+        text += &format!("{}\n", cell(Some(straggling)));
+    }
     let rows = clients.iter().map(|client| {
         let counts = [client.arrays, client.executables, client.queued].map(|n| n.to_string());
         [
@@ -93,7 +96,10 @@ fn describe(
 }
 
 fn row(worker: &WorkerStatus) -> Vec<String> {
-    let state = format!("{:?}", worker.state).to_lowercase();
+    let state = match worker.state {
+        _ if !worker.waiting_for.is_empty() => "waiting".into(),
+        state => format!("{state:?}").to_lowercase(),
+    };
     vec![
         worker.id.to_string(),
         if worker.stalled.is_some() { "stalled".into() } else { state },

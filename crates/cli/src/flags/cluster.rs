@@ -41,10 +41,11 @@ pub struct Cluster {
     /// A worker that is not up this long after its start is ended
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
     pub start_timeout: Duration,
-    /// Say what a program waits for once it has taken this long
+    /// Say whom a program or a task waits for once it has been stuck this long
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     pub stall_warning: Duration,
-    /// Fail a program that has taken this long [default: never]
+    /// After this long, replace the worker that it is stuck on, and fail it if it sticks again
+    /// [default: never]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     pub launch_deadline: Option<Duration>,
     /// Fail a callback that its client leaves unanswered this long while other clients wait

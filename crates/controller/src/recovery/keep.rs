@@ -280,6 +280,13 @@ impl Controller {
         let picks = devices.iter().map(|&device| ShardRef { buffer, device }).collect();
         let devices = DeviceList::new(devices).expect("they are some of a list's");
         let placement = self.placements.of(&devices).expect("they hold shards");
-        (Shards::Picked(picks), Arc::new(BufferSpec { placement, spec: form.spec.clone() }))
+        (
+            Shards::Picked(picks),
+            Arc::new(BufferSpec {
+                placement,
+                spec: form.spec.clone(),
+                origin: form.origin.clone(),
+            }),
+        )
     }
 }

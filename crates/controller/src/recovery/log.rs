@@ -42,6 +42,8 @@ pub struct Entry {
     pub has_finished: bool,
     /// How many workers have been lost while they were running it, since it last succeeded.
     pub losses: u8,
+    /// Whether one of those was replaced because it had stuck there.
+    pub has_stuck: bool,
     rare: Option<Box<Rare>>,
 }
 
@@ -116,6 +118,7 @@ impl Entry {
             runs: 0,
             has_finished: false,
             losses: 0,
+            has_stuck: false,
             rare: payload
                 .map(|payload| Box::new(Rare { payload: Some(payload), ..Rare::default() })),
         }

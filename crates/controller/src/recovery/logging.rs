@@ -89,6 +89,8 @@ impl Controller {
                     entry.outcome = Outcome::Failed(Box::new(error));
                 } else {
                     (entry.outcome, entry.has_finished, entry.losses) = (Outcome::Done, true, 0);
+                    entry.has_stuck = false;
+                    own.history.has_stuck_loader &= !super::stuck::is_loader(&entry.kind);
                     if entry.peek().is_some_and(|rare| rare.calls.has_unrepeated()) {
                         own.gate.differing.get_or_insert(entry.label.clone());
                     }

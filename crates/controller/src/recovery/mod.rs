@@ -25,6 +25,7 @@ mod pause;
 mod replay;
 mod snapshot;
 mod storage;
+mod stuck;
 mod suspension;
 mod trim;
 
@@ -40,6 +41,7 @@ pub use self::calls::{CallRecord, Recall};
 pub use self::keep::JobStep;
 pub use self::log::Outcome;
 use self::log::{Entry, Log};
+pub use self::stuck::Replacement;
 pub use self::suspension::Progress;
 use crate::ops::{Kind, Op, Stage};
 use crate::waits::WaitId;
@@ -69,6 +71,8 @@ struct History {
     recoveries: u64,
     lost: Duration,
     last_pause_ended: Option<Instant>,
+    /// Whether a loader has stuck since one last gave a batch.
+    has_stuck_loader: bool,
 }
 
 /// What all sessions' recoveries share.
@@ -252,6 +256,7 @@ impl Controller {
             recoveries: 0,
             lost: Duration::ZERO,
             last_pause_ended: None,
+            has_stuck_loader: false,
         };
         let own = Recovery { log, kept, jobs, snapshots, pause, gate, parked, stateful, history };
         self.recoveries.insert(session, own);

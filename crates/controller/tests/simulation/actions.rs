@@ -102,9 +102,7 @@ impl World {
                     buffer.expect("a host buffer was called for twice");
                 }
             }
-            Action::Warn(message) if message.contains("has waited") => {
-                self.fabric.counters.count("launch reported as stalled")
-            }
+            Action::Stalled(_) => self.fabric.counters.count("launch reported as stalled"),
             Action::Warn(_) => {}
             Action::Answer(..)
             | Action::Preempt(_)

@@ -102,6 +102,7 @@ impl Worker {
             }
             Command::Chunk { op, part, .. } => self.tasks.feed(op, part, payload),
             Command::PeerLost(_) | Command::EndSession(_) => {}
+            Command::Progress(_) | Command::LaunchTimes => {}
             other => panic!("the controller itself never sends {other:?}"),
         }
     }

@@ -60,6 +60,8 @@ impl Connection {
         Ok(match request {
             AdminRequest::Status => encode(&self.observer.status().await),
             AdminRequest::Readiness => encode(&driver.read(|core| core.controller().readiness())),
+            AdminRequest::Stacks => encode(&crate::observe::stacks(driver).await),
+            AdminRequest::Memory(device) => encode(&self.observer.memory(device).await?),
             AdminRequest::Platform => encode(&driver.cluster().await.platform),
             AdminRequest::DescribeSafetensors(location) => {
                 encode(&describe(driver, location).await?)

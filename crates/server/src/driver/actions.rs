@@ -58,6 +58,10 @@ impl Core {
             Action::Discard(session, host_buffers) => self.discard(session, host_buffers),
             Action::Callback(queue, message) => self.callbacks.post(queue, message),
             Action::Membership(change) => self.note(change),
+            Action::Stalled(message) => {
+                tracing::warn!("{}", crate::observe::printable(&message));
+                self.stall_reported.notify_one();
+            }
             Action::Warn(message) => tracing::warn!("{message}"),
         }
     }

@@ -38,6 +38,8 @@ impl Driver {
         let core = Mutex::new(Core::new(&options));
         let driver = Self(Arc::new(Shared { options, core, timer_moved: Notify::new() }));
         tokio::spawn(driver.clone().keep_time());
+        let stalls = driver.read(|core| core.stall_reported.clone());
+        tokio::spawn(crate::observe::log_stacks(driver.clone(), stalls));
         driver
     }
 

@@ -29,10 +29,14 @@ const CLUSTER: [Metric<Status>; 7] = [
 ];
 
 #[rustfmt::skip]
-const WORKER: [Metric<WorkerStatus>; 11] = [
+const WORKER: [Metric<WorkerStatus>; 13] = [
     (Gauge, "worker_up", "Whether the worker can take work", |w| (w.state == WorkerState::Up).into()),
     (Gauge, "worker_stalled", "Whether the worker's status reports a stall",
         |w| w.stalled.is_some().into()),
+    (Gauge, "worker_waiting", "Whether the worker waits for one that is stalled",
+        |w| (!w.waiting_for.is_empty()).into()),
+    (Gauge, "worker_slowdown_ratio", "A straggler's time divided by that of its peers, or 1",
+        |w| w.slowdown.unwrap_or(1.0)),
     (Counter, "worker_starts", "Processes that have taken this slot", |w| w.incarnation as f64),
     (Gauge, "worker_memory_bytes", "Bytes of the shards on the worker", |w| w.bytes_in_use as f64),
     (Gauge, "worker_memory_limit_bytes", "The most bytes that the worker will hold",

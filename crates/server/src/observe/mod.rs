@@ -1,10 +1,12 @@
 //! Shows what the cluster does: the status, its page and metrics, and traces.
 
 mod metrics;
+mod stacks;
 mod status;
 mod trace;
 pub mod web;
 
+pub use self::stacks::{log_stacks, printable, stacks};
 pub use self::trace::{Scope, Trace, Tracer};
 use crate::compile::Compiler;
 use crate::driver::Driver;

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use byway_array::DeviceId;
 use byway_controller::Activity;
 use byway_protocol::{
-    ClientStatus, ControllerStatus, Stats, Status, VERSION, WorkerId, WorkerRequest, WorkerStatus,
-    decode,
+    ClientStatus, ControllerStatus, Error, Result, Stats, Status, VERSION, WorkerId, WorkerRequest,
+    WorkerStatus, decode,
 };
 use futures_util::future::join_all;
 use tokio::time::timeout;
@@ -33,6 +34,23 @@ impl Observer {
             }
             self.describe(core)
         })
+    }
+
+    /// A device's bytes in use, their peak, and its part of the budget, which its worker's devices share.
+    pub async fn memory(&self, device: DeviceId) -> Result<(u64, u64, u64)> {
+        let home = self.driver.read(|core| {
+            let topology = core.controller().topology();
+            topology.worker(device).map(|worker| (worker, topology.devices(worker)))
+        });
+        let (worker, devices) =
+            home.ok_or_else(|| Error::invalid(format!("there is no device {device}")))?;
+        let reply = timeout(STATS_TIMEOUT, self.driver.ask(worker, WorkerRequest::Stats)).await;
+        let last = |core: &Core| core.links.find(worker).map(|(_, link)| link.stats.clone());
+        let present = reply.ok().and_then(|reply| decode(&reply.ok()?).ok());
+        let stats: Stats = present.or_else(|| self.driver.read(last)).unwrap_or_default();
+        let own = |all: &[u64]| all.get((device.0 - devices.start) as usize).copied().unwrap_or(0);
+        let limit = stats.bytes_limit / devices.len() as u64;
+        Ok((own(&stats.device_bytes), own(&stats.peak_device_bytes), limit))
     }
 
     fn describe(&self, core: &Core) -> Status {
@@ -91,6 +109,9 @@ fn worker(core: &Core, id: WorkerId, activity: Activity) -> WorkerStatus {
         queued: activity.ops,
         running: activity.oldest.map(|(_, name, _)| name.to_string()),
         stalled: slot.stall.clone(),
+        waiting_for: slot.waiting_for.clone(),
+        straggling: slot.straggler.as_ref().map(|straggler| straggler.message.clone()),
+        slowdown: slot.straggler.as_ref().map(|straggler| straggler.ratio),
         finished_ops: ops.done,
         failed_ops: ops.failed,
         busy_seconds: ops.busy_micros as f64 / 1e6,

@@ -152,9 +152,10 @@ impl Links {
     pub fn send(&mut self, workers: &[WorkerId], command: &Command, payload: &[u8]) {
         match command {
             _ if workers.is_empty() => {}
-            Command::Request(HEARTBEAT, _) | Command::Probe(_) | Command::Resume { .. } => {
-                self.send_urgent(workers, command)
-            }
+            Command::Request(HEARTBEAT, _)
+            | Command::Probe(_)
+            | Command::Progress(_)
+            | Command::Resume { .. } => self.send_urgent(workers, command),
             // It may pass its op, so a worker keeps it until the second copy has come in order.
             Command::Cancel(op, error) => {
                 let cancel = Command::Cancel(*op, error.abridged());

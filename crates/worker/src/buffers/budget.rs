@@ -10,6 +10,7 @@ use crate::buffers::shares::Shares;
 pub struct MemoryBudget {
     first_device: u32,
     used: Box<[AtomicU64]>,
+    peaks: Box<[AtomicU64]>,
     /// What has been subtracted since it was last taken.
     released: AtomicU64,
     /// The bytes of all the donated arguments that had to be copied.
@@ -30,6 +31,7 @@ impl MemoryBudget {
     ) -> Self {
         Self {
             first_device: devices.start,
+            peaks: devices.clone().map(|_| 0.into()).collect(),
             used: devices.map(|_| 0.into()).collect(),
             released: 0.into(),
             duplicated: 0.into(),
@@ -87,6 +89,22 @@ impl MemoryBudget {
 
     pub fn add(&self, devices: &[DeviceId], bytes: u64) {
         devices.iter().for_each(|device| _ = self.counter(*device).fetch_add(bytes, Relaxed));
+        self.note_peak(devices, 0);
+    }
+
+    /// Notes that each of these devices holds so many bytes beside its shards for a while.
+    pub fn note_peak(&self, devices: &[DeviceId], extra: u64) {
+        for &device in devices {
+            let bytes = self.counter(device).load(Relaxed).saturating_add(extra);
+            let peak = &self.peaks[(device.0 - self.first_device) as usize];
+            if bytes > peak.load(Relaxed) {
+                peak.fetch_max(bytes, Relaxed);
+            }
+        }
+    }
+
+    pub fn peaks(&self) -> Vec<u64> {
+        self.peaks.iter().map(|bytes| bytes.load(Relaxed)).collect()
     }
 
     pub fn subtract(&self, devices: &[DeviceId], bytes: u64) {

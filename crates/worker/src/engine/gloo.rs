@@ -6,6 +6,7 @@
 
 pub(crate) mod admission;
 mod imports;
+pub(crate) mod waits;
 
 use std::collections::HashSet;
 use std::fs::{self, File};

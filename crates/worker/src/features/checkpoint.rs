@@ -53,6 +53,7 @@ impl Feature for Checkpoints {
             let CheckpointTask { location, timeout, report, work } = decode(&body)?;
             let running = Running(Arc::default());
             let io = running.0.clone();
+            context.progress.follow_io(io.clone());
             let totals = if matches!(work, Work::Load(_)) { &self.read } else { &self.written };
             let awaited = Awaited::default();
             let work = async {

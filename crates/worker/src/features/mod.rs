@@ -77,6 +77,8 @@ pub struct Context {
     pub outputs: Vec<Output>,
     /// A way to make outputs one by one.
     pub sinks: Sinks,
+    /// A task that may take long shows here that it is not stuck.
+    pub progress: crate::TaskProgress,
     pub(crate) peers: Arc<Peers>,
     pub(crate) _turn: Option<crate::tasks::Turn>,
 }
@@ -111,13 +113,13 @@ impl Context {
     /// Hands a piece to the one other worker that [`fetch`](Self::fetch)es this tag. `piece` is
     /// polled only once that worker has asked.
     pub async fn offer(&self, tag: u64, piece: impl Future<Output = Result<Bytes>>) -> Result<()> {
-        self.peers.offer(self.op, tag, piece).await
+        self.progress.waiting(self.peers.offer(self.op, tag, piece)).await
     }
 
     /// Takes the piece that another worker of this task [`offer`](Self::offer)s under this tag.
     pub async fn fetch(&self, from: WorkerId, tag: u64) -> Result<Bytes> {
         let span = byway_spans::scope(byway_spans::Track::Peer, || format!("from worker {from}"));
-        let piece = self.peers.fetch(from, self.op, tag).await?;
+        let piece = self.progress.waiting(self.peers.fetch(from, self.op, tag)).await?;
         span.stat("bytes", || piece.len() as u64);
         Ok(piece)
     }

@@ -54,6 +54,7 @@ pub fn gather(
             array(engine, port, arg, &|buffer| buffer.donate(engine, drain))?
         });
     }
+    budget.note_peak(&known.devices, needed / known.devices.len().max(1) as u64);
     Ok(arrays)
 }
 

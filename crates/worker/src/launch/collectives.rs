@@ -17,6 +17,7 @@ use byway_protocol::{Code, Epoch, Error, Result};
 use super::programs::LoadedProgram;
 use super::{Job, Launcher, State, cancelled, launch_id, wait_for_inputs};
 use crate::buffers::buffer::Ending;
+use crate::gloo::waits::Waits;
 use crate::reporter::Reporter;
 use crate::{Engine, EngineObject};
 
@@ -30,8 +31,8 @@ const MOST_ABANDONED: u32 = 32;
 #[derive(Clone)]
 pub struct Collective {
     reporter: Arc<Reporter>,
-    position: u64,
-    program: Arc<LoadedProgram>,
+    pub position: u64,
+    pub program: Arc<LoadedProgram>,
     engine: Arc<dyn Engine>,
     running: Option<EngineObject>,
     /// Whether the launch thread is in the engine for it.
@@ -164,6 +165,7 @@ impl Launcher {
                 let earlier = state.collectives.iter().filter(shares_a_device);
                 let earlier = earlier.map(|earlier| earlier.reporter.ending.clone()).collect();
                 state.preparing = None;
+                Waits::begin_launch();
                 state.collectives.push(Collective {
                     reporter: job.reporter.clone(),
                     position: job.position,
@@ -182,6 +184,11 @@ impl Launcher {
         let mut state = self.state.lock();
         let index = state.collectives.iter().position(|launch| launch.position == position);
         let Some(ended) = index.map(|index| state.collectives.remove(index)) else { return };
+        // A device that has a queue does not say how long it has waited for its peers.
+        if let (Ok(time), false) = (&outcome, self.queues) {
+            let waited = Waits::current().time / ended.program.devices.len().max(1) as u32;
+            ended.program.count_launch(time.saturating_sub(waited));
+        }
         if !ended.reporter.finish(outcome) {
             state.pause_at(position);
         }

@@ -8,12 +8,14 @@ mod collectives;
 mod completion;
 mod copies;
 pub mod programs;
+mod progress;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Instant;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use byway_protocol::{Code, Epoch, Error, OpId, Result, launch_id};
 use parking_lot::{Condvar, Mutex};
@@ -64,6 +66,8 @@ enum Queued {
 #[derive(Default)]
 struct State {
     queue: VecDeque<Queued>,
+    /// The position of the last launch that has been queued.
+    newest: u64,
     /// The job that the thread has taken and not started.
     preparing: Option<Arc<Reporter>>,
     /// Oldest first.
@@ -94,7 +98,9 @@ impl Launcher {
 
     /// Queues a job. It may not start before [`flush`](Self::flush).
     pub fn push(&self, job: Job) {
-        self.state.lock().queue.push_back(Queued::Launch(job));
+        let mut state = self.state.lock();
+        state.newest = job.position;
+        state.queue.push_back(Queued::Launch(job));
     }
 
     /// Has the engine free what was dropped, once the queue is empty.
@@ -181,10 +187,10 @@ impl Launcher {
         let began = Instant::now();
         let running = self.launch(&engine, &mut job, &program, args);
         if inputs.is_empty() && !matches!(running, Ok(Some(_))) {
-            job.reporter.finish(running.map(|_| began.elapsed()));
+            job.finish(running.map(|_| began.elapsed()));
         } else {
             let work = self.in_flight(&job, engine, running, inputs, began);
-            self.completion.watch(work, move |outcome| _ = job.reporter.finish(outcome));
+            self.completion.watch(work, move |outcome| job.finish(outcome));
         }
         Ok(())
     }
@@ -261,6 +267,14 @@ impl Launcher {
     }
 }
 
+impl Job {
+    /// Answers for a launch that has waited for no other worker.
+    fn finish(&self, outcome: Result<Duration>) {
+        outcome.iter().for_each(|&time| self.program.count_launch(time));
+        self.reporter.finish(outcome);
+    }
+}
+
 impl Queued {
     fn reporter(&self) -> &Arc<Reporter> {
         match self {
@@ -274,6 +288,7 @@ impl Queued {
 /// ends of the ops that are still making them.
 fn wait_for_inputs(op: &Reporter, inputs: &[Input], finished: bool) -> Result<Vec<Ending>> {
     let mut endings = Vec::new();
+    op.awaits_inputs.store(true, Relaxed);
     for (buffer, _) in inputs.iter().flat_map(Input::shards) {
         if op.is_answered() {
             break;
@@ -284,6 +299,7 @@ fn wait_for_inputs(op: &Reporter, inputs: &[Input], finished: bool) -> Result<Ve
             endings.push(ending);
         }
     }
+    op.awaits_inputs.store(false, Relaxed);
     if op.is_answered() { Err(cancelled()) } else { Ok(endings) }
 }
 

@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use byway_array::DeviceId;
-use byway_protocol::{Compiled, Program, ProgramId, Result, ShardLayout, XlaSource};
+use byway_protocol::{Compiled, LaunchTimes, Program, ProgramId, Result, ShardLayout, XlaSource};
 use byway_spans::Track;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -30,6 +31,15 @@ pub struct LoadedProgram {
     /// What a launch adds to the worker's memory if all donations succeed.
     pub growth: u64,
     loaded: Mutex<Option<Resident>>,
+    /// Its launches since they were last reported, and their time.
+    launches: Mutex<(u64, Duration)>,
+}
+
+impl LoadedProgram {
+    pub fn count_launch(&self, time: Duration) {
+        let mut launches = self.launches.lock();
+        *launches = (launches.0 + 1, launches.1 + time);
+    }
 }
 
 impl Programs {
@@ -49,7 +59,8 @@ impl Programs {
         let growth =
             made.saturating_sub(donated.map(size).sum()).saturating_mul(devices.len() as u64);
         let results = signature.results.iter().cloned().map(Arc::new).collect();
-        let known = LoadedProgram { program, devices, results, growth, loaded: Mutex::new(None) };
+        let (loaded, launches) = Default::default();
+        let known = LoadedProgram { program, devices, results, growth, loaded, launches };
         self.known.lock().insert(id, Arc::new(known));
     }
 
@@ -59,6 +70,16 @@ impl Programs {
 
     pub fn find(&self, id: ProgramId) -> Option<Arc<LoadedProgram>> {
         self.known.lock().get(&id).cloned()
+    }
+
+    /// The launches that have succeeded since the last call.
+    pub fn take_times(&self) -> Vec<LaunchTimes> {
+        let take = |(&program, known): (&ProgramId, &Arc<LoadedProgram>)| {
+            let (launches, time) = std::mem::take(&mut *known.launches.lock());
+            let micros = time.as_micros() as u64;
+            (launches > 0).then_some(LaunchTimes { program, launches, micros })
+        };
+        self.known.lock().iter().filter_map(take).collect()
     }
 
     /// Blocks.

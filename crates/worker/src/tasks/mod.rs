@@ -1,6 +1,7 @@
 //! Starts, finishes and cancels tasks.
 
 pub mod host_io;
+pub mod progress;
 mod snapshot;
 pub mod snapshot_files;
 mod transfer;
@@ -12,8 +13,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use byway_array::{DType, DeviceId};
 use byway_protocol::{
-    Code, Error, Lease, NewBuffer, OpId, Origin, Result, SessionId, ShardLayout, SnapshotWork,
-    Task, Work,
+    Code, Error, Lease, NewBuffer, OpId, Origin, Progress, Result, SessionId, ShardLayout,
+    SnapshotWork, Task, Work,
 };
 use byway_spans::{Scope, Track};
 use byway_transport::Inbox;
@@ -28,7 +29,10 @@ use crate::buffers::buffer::{Buffer, SETTLING};
 use crate::buffers::imports::Import;
 use crate::dispatch::Worker;
 use crate::reporter::Reporter;
-use crate::{Context, Input, Outcome, Output, Sinks};
+use crate::{Context, Input, Outcome, Output, Sinks, TaskProgress};
+
+/// The most tasks whose progress is reported, which must fit an urgent frame.
+const MOST_REPORTED: usize = 1024;
 
 #[derive(Default)]
 pub struct Tasks {
@@ -41,6 +45,7 @@ struct Running {
     reporter: Arc<Reporter>,
     abort: tokio::task::AbortHandle,
     intake: Option<Intake>,
+    progress: TaskProgress,
 }
 
 /// What a task that ended before its turn was still waiting for.
@@ -96,6 +101,16 @@ impl Tasks {
         }
     }
 
+    /// Of the oldest tasks that have their inputs.
+    pub fn progress(&self) -> Vec<Progress> {
+        let running = self.running.lock();
+        let mut all =
+            Vec::from_iter(running.iter().filter_map(|(&op, task)| task.progress.read(op)));
+        all.sort_unstable_by_key(|task| task.op);
+        all.truncate(MOST_REPORTED);
+        all
+    }
+
     pub fn end_session(&self, session: SessionId) {
         self.lanes.lock().retain(|lane, _| lane.0 != session);
     }
@@ -149,7 +164,9 @@ impl Worker {
             devices: buffer.devices.clone(),
             spec: buffer.port.spec.clone(),
         };
+        let progress = TaskProgress::default();
         let context = Context {
+            progress: progress.clone(),
             op,
             session,
             attempt,
@@ -192,7 +209,7 @@ impl Worker {
         self.tasks
             .running
             .lock()
-            .insert(op, Running { reporter, abort: running.abort_handle(), intake });
+            .insert(op, Running { reporter, abort: running.abort_handle(), intake, progress });
     }
 
     /// Gives a task copies on the host, if all it does with its inputs is to take them there.
@@ -232,6 +249,11 @@ impl Worker {
         for input in context.inputs.iter().filter(|_| !matches!(work, Work::Snapshot(_))) {
             input.ready().await?;
         }
+        // An upload's input is its client's bytes, and a snapshot waits for its inputs itself.
+        let progress = context.progress.clone();
+        if !matches!(work, Work::Upload { .. } | Work::Snapshot(SnapshotWork::Keep(_))) {
+            progress.note_inputs();
+        }
         if let Some(turn) = &mut context._turn {
             turn.wait().await;
         }
@@ -265,6 +287,7 @@ impl Worker {
             self.launcher.table.budget.admit(bytes)?;
             buffers.iter().for_each(|buffer| buffer.charge());
             let outcome = check(work.await?, buffers)?;
+            progress.note_inputs();
             let import = match (buffers, &outcome.outputs[..]) {
                 ([buffer], [shards]) if is_imported => {
                     self.imports.start(self.launcher.epochs.engine(), buffer, shards).await?

@@ -83,8 +83,18 @@ pub async fn run(
         SnapshotWork::Mirror { mut sends, mut fetches, folder } => {
             let is_file = |copy: &mut ShareCopy| matches!(copy.peer, Holder::Storage(_));
             let folder = &folder.unwrap_or_default();
-            let stored = store(folder, sends.extract_if(.., is_file).collect(), &budget.shares);
-            let loaded = load(folder, fetches.extract_if(.., is_file).collect(), &budget.shares);
+            let stored = store(
+                folder,
+                sends.extract_if(.., is_file).collect(),
+                &budget.shares,
+                &task.progress,
+            );
+            let loaded = load(
+                folder,
+                fetches.extract_if(.., is_file).collect(),
+                &budget.shares,
+                &task.progress,
+            );
             let (shares, turns) = (&budget.shares, &Semaphore::new(DEPOSITS_AT_ONCE));
             let channel = |copy| Channel { task: &task, uplink, turns, copy };
             let sends = Vec::from_iter(sends.into_iter().map(|copy| channel(copy).send(shares)));
@@ -113,7 +123,8 @@ async fn keep(task: Context, first: KeptId, budget: &Arc<MemoryBudget>) -> Resul
         let is_sound = input.ready().await.is_ok();
         inputs.push(Some(input).filter(|input| is_sound && input.shards().next().is_some()));
     }
-    let budget = budget.clone();
+    let (budget, progress) = (budget.clone(), task.progress);
+    progress.note_inputs();
     blocking(move || {
         let _span = byway_spans::scope(byway_spans::Track::Task, || "snapshot".into());
         let (began, mut reply, mut copied) = (Instant::now(), KeepReply::default(), 0);
@@ -123,6 +134,7 @@ async fn keep(task: Context, first: KeptId, budget: &Arc<MemoryBudget>) -> Resul
                 continue;
             };
             let contents = read(&input, &budget)?;
+            progress.step();
             let digest =
                 share_digest(contents.pieces.iter().map(|piece| piece.0), &contents.order)?;
             copied += contents.shards().iter().map(Bytes::len).sum::<usize>();
@@ -236,7 +248,7 @@ impl Channel<'_> {
 
     async fn ask(&self, request: ControllerRequest) -> Result<Bytes> {
         let _turn = self.turns.acquire().await;
-        self.uplink.ask(request).await
+        self.task.progress.waiting(self.uplink.ask(request)).await
     }
 
     fn tag(&self, piece: u32) -> u64 {

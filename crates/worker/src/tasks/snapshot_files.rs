@@ -12,8 +12,8 @@ use byway_protocol::{Code, Error, Holder, Result, Share, ShareCopy, decode, dige
 use byway_transport::AlignedBuf;
 
 use super::snapshot::{Header, into_pieces, share_digest};
-use crate::blocking;
 use crate::buffers::shares::{Contents, Shares};
+use crate::{TaskProgress, blocking};
 
 /// Stops an operation's threads when its task is cancelled.
 struct Stopper(Arc<Io>);
@@ -27,7 +27,7 @@ impl Drop for Stopper {
 /// Fails unless this worker sees the folder and can write there.
 pub async fn check(location: String) -> Result<()> {
     let name = [format!("probe-{:016x}", getrandom::u64().unwrap_or_default())];
-    with_folder(&location, move |folder| {
+    with_folder(&location, &TaskProgress::default(), move |folder| {
         let written = folder.write(vec![(name[0].clone(), Vec::new())]);
         folder.remove(&name);
         written
@@ -36,7 +36,12 @@ pub async fn check(location: String) -> Result<()> {
 }
 
 /// Returns once the shares are durable. Safe to cancel.
-pub async fn store(location: &str, copies: Vec<ShareCopy>, shares: &Shares) -> Result<()> {
+pub async fn store(
+    location: &str,
+    copies: Vec<ShareCopy>,
+    shares: &Shares,
+    progress: &TaskProgress,
+) -> Result<()> {
     if copies.is_empty() {
         return Ok(());
     }
@@ -46,12 +51,17 @@ pub async fn store(location: &str, copies: Vec<ShareCopy>, shares: &Shares) -> R
         Ok((name(copy), parts))
     };
     let files = copies.iter().map(file).collect::<Result<_>>()?;
-    with_folder(location, |folder| folder.write(files)).await
+    with_folder(location, progress, |folder| folder.write(files)).await
 }
 
 /// Fails with `DATA_LOSS` if a file is missing or damaged, and with `UNAVAILABLE` if the folder
 /// cannot be read. Safe to cancel.
-pub async fn load(location: &str, mut copies: Vec<ShareCopy>, shares: &Shares) -> Result<()> {
+pub async fn load(
+    location: &str,
+    mut copies: Vec<ShareCopy>,
+    shares: &Shares,
+    progress: &TaskProgress,
+) -> Result<()> {
     copies.retain(|copy| !is_loaded(copy, shares));
     if copies.is_empty() {
         return Ok(());
@@ -66,7 +76,7 @@ pub async fn load(location: &str, mut copies: Vec<ShareCopy>, shares: &Shares) -
         let (file, len) = file.ok_or_else(|| damaged("is missing"))?;
         read_share(file, len, share)?.ok_or_else(|| damaged("does not match its checksum"))
     };
-    let loaded = with_folder(location, |folder| folder.read(files, read)).await;
+    let loaded = with_folder(location, progress, |folder| folder.read(files, read)).await;
     let loaded = loaded.map_err(|error| match error.code {
         Code::DataLoss => error,
         _ => Error { code: Code::Unavailable, ..error },
@@ -86,10 +96,12 @@ fn name(copy: &ShareCopy) -> String {
 
 async fn with_folder<T: Send + 'static>(
     location: &str,
+    progress: &TaskProgress,
     work: impl FnOnce(SnapshotFolder) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let (location, io) = (location.to_owned(), Arc::<Io>::default());
     let _stopper = Stopper(io.clone());
+    progress.follow_io(io.clone());
     blocking(move || work(SnapshotFolder::open(&location, io)?)).await
 }
 
