@@ -285,7 +285,7 @@ def test_workers_join_a_controller_in_any_order_with_any_number_of_devices():
         background([*join, "--devices=3"]),
     ):
         assert controller.stdout.readline() == f"ready grpc://{address}\n"
-        extra = run(join, check=False)
-        assert "already has all its 2 workers" in extra.stderr
+        extra = run([*join, "--devices=2"], check=False)
+        assert "no slot is for a worker with 2 devices" in extra.stderr
         script = [BYWAY, "run", "--connect", address, sys.executable, *code(SHARDED_SUM)]
         assert run(script).stdout == "4 28.0\n"

@@ -107,7 +107,8 @@ def test_a_signalled_worker_waits_for_the_clients_without_troubling_the_other_wo
             polls, asked = own.writes["up"], other.writes["down"]
             with pytest.raises(subprocess.TimeoutExpired):
                 worker.wait(2)
-            assert own.writes["up"] - polls <= 1 and other.writes["down"] - asked <= 1
+            # The notice, and the log forwarder's greeting and line.
+            assert own.writes["up"] - polls <= 3 and other.writes["down"] - asked <= 1
             client.communicate("\n")
             assert worker.wait() == 0
 

@@ -221,7 +221,7 @@ def test_each_listener_takes_the_token_from_everyone(site):
         ([], {}, "takes the cluster's credentials"),
         ([f"--credentials={site.files.wrong_token}"], {}, "the token is not this cluster's"),
         ([f"--credentials={site.files.other_cluster}"], {}, "its certificate is not trusted"),
-        ([], site.env, "already has all its 3 workers"),
+        (["--devices=7"], site.env, "no slot is for a worker with 7 devices"),
         (["--slot=3"], site.env, "slot 3 is not one of the cluster's, 0 to 2"),
         ([f"--advertise={site.head.ip}"], site.env, "no address or interface of this machine"),
     ]:

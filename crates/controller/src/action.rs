@@ -1,17 +1,18 @@
 //! All that a controller can want done.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use byway_array::ArraySpec;
 use byway_protocol::{
-    CallbackMessage, CallbackQueueId, Command, Error, Handle, KeptId, OpId, Result, SessionId,
-    Welcome, WorkerId,
+    CallbackMessage, CallbackQueueId, Command, Error, EventKind, Handle, KeptId, OpId, Result,
+    SessionId, Welcome, WorkerId,
 };
 
 #[cfg(doc)]
 use crate::{Controller, Event};
-use crate::{Incarnation, RequestId, TeamDelivery, WorkerSet};
+use crate::{Incarnation, Process, RequestId, TeamDelivery, WorkerSet};
 
 /// The output of [`Controller::poll`]. Actions must be carried out in their order.
 #[derive(Debug)]
@@ -29,6 +30,8 @@ pub enum Action {
     },
     /// Write what has been left for later to these workers now.
     Flush(Vec<WorkerId>),
+    /// Tell the process that has asked to join that it is a spare, with heartbeats this far apart.
+    Standby(RequestId, Duration),
     /// Tell a worker that has joined its place in the cluster.
     Welcome(Welcome),
     /// Answer the request with this number of a worker, if it is still connected.
@@ -56,6 +59,8 @@ pub enum Action {
     Stalled(String),
     /// Tell the operator.
     Warn(String),
+    /// Add this to the status's timeline.
+    Record(EventKind, String),
 }
 
 /// Where the bytes of an upload come from, and what becomes of them.
@@ -82,10 +87,18 @@ pub enum MembershipChange {
     Up(WorkerId),
     /// Every slot has had a worker that was up, so clients can be served from now on.
     Formed,
+    /// A process has found no slot, and waits for one.
+    SpareWaiting(Process),
+    /// It no longer does, for this reason.
+    SpareLost(Process, String),
+    /// This worker has notice, and its supervisor is to start the process that will follow it.
+    SuccessorWanted(Process),
     /// A process that had notice is no longer needed, and must be told to exit.
     Released {
         /// Its slot.
         worker: WorkerId,
+        /// The process.
+        process: Process,
         /// What the requests that it has not answered fail with.
         error: Error,
     },
@@ -95,6 +108,8 @@ pub enum MembershipChange {
         worker: WorkerId,
         /// Its process id.
         pid: u32,
+        /// The number of its supervisor.
+        supervisor: Option<u32>,
         /// Why.
         cause: String,
         /// What everything that needed it fails with.
@@ -111,6 +126,8 @@ pub enum Response {
     Done,
     /// The process has this slot.
     Joined(Incarnation),
+    /// The slot has gone to this process, which is up.
+    Moved(Process),
     /// Whether the array was deleted or donated.
     Deleted(bool),
     /// The handle of the new executable.

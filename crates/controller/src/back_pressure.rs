@@ -36,7 +36,8 @@ impl Controller {
     /// been answered.
     pub fn must_pause(&self, session: SessionId) -> bool {
         let is_spared = || self.sessions[&session].is_paced && self.can_take_more(session);
-        self.is_full(session, None) && (self.is_suspending() || !is_spared())
+        self.drains.is_holding
+            || (self.is_full(session, None) && (self.is_suspending() || !is_spared()))
     }
 
     /// Whether the session has no room for more work, or none for that of one thread.

@@ -13,7 +13,7 @@ use byway_protocol::{
 
 #[cfg(doc)]
 use crate::{Action, Controller, Response};
-use crate::{Incarnation, Plan};
+use crate::{Incarnation, Plan, Process};
 
 /// The caller's name for a request, which its [`Action::Respond`] carries. No two may have the same.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -24,7 +24,8 @@ pub struct RequestId(pub u64);
 pub enum Event {
     /// The time of [`Controller::next_timer`] has come.
     Timer,
-    /// A process wants to be a worker. It is answered with [`Response::Joined`] or a refusal.
+    /// A process wants to be a worker. It is answered with [`Response::Joined`] or a refusal. Until
+    /// then it is a spare.
     Join {
         /// Names the response.
         id: RequestId,
@@ -57,6 +58,15 @@ pub enum Event {
     },
     /// Whoever starts the workers of this slot has stopped trying.
     NoReplacement(WorkerId),
+    /// The spare whose [`Join`](Self::Join) had this id has sent a heartbeat.
+    SpareHeard(RequestId),
+    /// Its connection has closed.
+    SpareLeft(RequestId),
+    /// A user wants a worker moved. It is answered with [`Response::Moved`], or with
+    /// [`Response::Done`] if the worker has left without a successor.
+    Drain(RequestId, WorkerId),
+    /// The supervisor of this process cannot start the successor that it was asked for.
+    NoSuccessor(Process),
     /// The controller's own process has notice, and so the whole job is about to be ended.
     Preempted,
     /// A worker's process has printed a line. The last few are shown if it is lost.

@@ -23,6 +23,7 @@ mod buffers;
 mod callbacks;
 mod config;
 mod deadlines;
+mod drains;
 mod effects;
 mod event;
 mod executables;
@@ -43,6 +44,7 @@ mod recovery;
 mod reports;
 mod schedule;
 mod sessions;
+mod spares;
 mod stalls;
 mod submit;
 mod transfer;
@@ -51,7 +53,7 @@ mod waits;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Instant;
 
-use byway_protocol::{Command, Epoch, ProgramId, Result, SessionId, Topology};
+use byway_protocol::{Command, Epoch, EventKind, ProgramId, Result, SessionId, Topology};
 use rustc_hash::FxHashMap;
 
 pub use action::{Action, Feed, MembershipChange, NewHandles, Response};
@@ -62,7 +64,7 @@ pub use deadlines::WorkerGroups;
 pub use effects::Effect;
 pub use event::{Event, Executable, Request, RequestId};
 pub use fan_out::{LARGEST_TEAM, TeamDelivery};
-pub use membership::{Incarnation, Slot};
+pub use membership::{Incarnation, Process, Slot};
 pub use ops::Activity;
 pub use placement::WorkerSet;
 pub use plans::{Bodies, FeatureTask, Plan, Rerun, Value};
@@ -78,7 +80,9 @@ pub struct Controller {
     now: Instant,
     timers: BTreeSet<(Instant, Timer)>,
     membership: membership::Membership,
+    spares: Vec<spares::Spare>,
     notices: notices::Notices,
+    drains: drains::Drains,
     probes: liveness::Probes,
     stalls: stalls::Stalls,
     teams: fan_out::Teams,
@@ -123,6 +127,8 @@ impl Controller {
                 (now + config.stall_interval(), Timer::Stalls),
             ]),
             membership: membership::Membership::new(config.workers),
+            spares: Vec::new(),
+            drains: Default::default(),
             notices: Default::default(),
             probes: Default::default(),
             stalls: Default::default(),
@@ -160,6 +166,10 @@ impl Controller {
             Event::Disconnected(worker, cause) => self.lose(worker, &cause),
             Event::ProcessEnded { worker, pid, cause } => self.process_ended(worker, pid, &cause),
             Event::NoReplacement(worker) => self.no_replacement(worker),
+            Event::SpareHeard(id) => self.hear_spare(id),
+            Event::SpareLeft(id) => self.drop_spare(id, "its connection has closed"),
+            Event::Drain(id, worker) => self.request_drain(id, worker),
+            Event::NoSuccessor(process) => self.no_successor(&process),
             Event::Preempted => self.preempt_job(),
             Event::Printed { worker, pid, line } => self.membership.note_line(worker, pid, line),
             Event::SnapshotFolder(location) => self.use_snapshot_folder(location),
@@ -260,6 +270,16 @@ impl Controller {
 
     fn send(&mut self, workers: WorkerSet, command: Command) {
         self.actions.push_back(Action::Send(workers, command));
+    }
+
+    fn record(&mut self, kind: EventKind, line: String) {
+        self.actions.push_back(Action::Record(kind, line));
+    }
+
+    /// Tells the operator, now and in the timeline.
+    fn announce(&mut self, kind: EventKind, line: String) {
+        self.actions.push_back(Action::Warn(line.clone()));
+        self.record(kind, line);
     }
 
     fn respond(&mut self, id: RequestId, result: Result<Response>) {

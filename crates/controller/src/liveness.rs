@@ -20,10 +20,6 @@ impl Probes {
         self.0.get_mut(&probe).map(|silent| silent.remove(&worker));
     }
 
-    pub fn is_answered(&self, probe: u64) -> bool {
-        self.0.get(&probe).is_none_or(BTreeSet::is_empty)
-    }
-
     /// Forgets a probe, and gives the workers that have not answered it.
     pub fn end(&mut self, probe: u64) -> BTreeSet<WorkerId> {
         self.0.remove(&probe).unwrap_or_default()
@@ -34,13 +30,18 @@ impl Controller {
     /// Declares the silent workers lost, and sends the others a heartbeat.
     pub(crate) fn beat(&mut self) {
         self.timers.insert((self.now + self.config.heartbeat_interval(), Timer::Heartbeat));
-        for worker in self.up_workers().collect::<Vec<_>>() {
+        let seconds = self.config.heartbeat_timeout.as_secs_f32();
+        let cause = format!("it has not answered for {seconds} s");
+        self.drop_silent_spares(&cause);
+        for worker in (0..self.config.workers).map(WorkerId) {
             let slot = &mut self.membership.slots[worker.index()];
+            if !slot.must_answer() {
+                continue;
+            }
             slot.silent_beats += 1;
             if slot.silent_beats > SILENT_BEATS {
                 let silent = Incarnation { worker, number: slot.incarnation };
-                let seconds = self.config.heartbeat_timeout.as_secs_f32();
-                self.lose(silent, &format!("it has not answered for {seconds} s"));
+                self.lose(silent, &cause);
             }
         }
         self.send(self.up_workers().collect(), Command::Request(HEARTBEAT, WorkerRequest::Stats));

@@ -1,15 +1,18 @@
 //! The cluster's slots, the worker that is in each, and how a worker joins and is lost.
 
-use std::collections::{BTreeSet, VecDeque};
-use std::net::{IpAddr, SocketAddr};
+use std::collections::VecDeque;
+use std::fmt;
+use std::net::SocketAddr;
 
 use byway_protocol::{
-    Code, DeviceInfo, Error, Registration, Result, Topology, Welcome, WorkerId, WorkerState,
+    Code, DeviceInfo, Error, EventKind, Registration, Result, Topology, Welcome, WorkerId,
+    WorkerState,
 };
 
 use crate::addresses::WorkerAddress;
 use crate::placement::Placements;
-use crate::{Action, Controller, MembershipChange, RequestId, Response, numbering};
+use crate::spares::Spare;
+use crate::{Action, Controller, MembershipChange, Response, numbering};
 
 /// How many of a lost worker's last lines its error carries.
 const LAST_LINES: usize = 8;
@@ -21,6 +24,17 @@ pub struct Incarnation {
     pub worker: WorkerId,
     /// Its place among those processes, from 1.
     pub number: u64,
+}
+
+/// A worker's or a spare's process.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Process {
+    /// The name of its machine.
+    pub host: String,
+    /// Its id there.
+    pub pid: u32,
+    /// The number of its supervisor, if it has one.
+    pub supervisor: Option<u32>,
 }
 
 /// One worker's place in the cluster.
@@ -43,6 +57,10 @@ pub struct Slot {
     /// The heartbeats since anything came from it.
     pub(crate) silent_beats: u32,
     address: Option<WorkerAddress>,
+    /// Whether its process was a spare, and so may have frozen while it waited.
+    was_spare: bool,
+    /// The process that had its GPUs before, and may still hold their memory.
+    predecessor: Option<u32>,
     /// Where it listens for its peers, once it has said so.
     port: Option<u16>,
     /// Why the last worker left, until another is up.
@@ -58,18 +76,27 @@ pub struct Membership {
     /// Whether the topology is fixed, which it is once every slot has been filled.
     is_fixed: bool,
     is_formed: bool,
-    /// Those that have found no free slot, and wait for the workers in their way to answer a probe.
-    applicants: Vec<Applicant>,
 }
 
-struct Applicant {
-    id: RequestId,
-    registration: Registration,
-    local_ip: IpAddr,
-    probe: u64,
+impl Process {
+    pub(crate) fn of(Registration { host, pid, supervisor, .. }: &Registration) -> Self {
+        Self { host: host.clone(), pid: *pid, supervisor: *supervisor }
+    }
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (pid {})", self.host, self.pid)
+    }
 }
 
 impl Slot {
+    /// Whether silence means that its process is lost. An engine may take any time to start.
+    pub(crate) fn must_answer(&self) -> bool {
+        let is_called = self.state == WorkerState::Starting && self.was_spare;
+        self.state == WorkerState::Up || (is_called && self.port.is_none())
+    }
+
     /// Where its worker listens for its peers.
     pub fn address(&self) -> Option<SocketAddr> {
         Some(SocketAddr::new(self.address?.ip, self.port?))
@@ -94,13 +121,17 @@ impl Slot {
 impl Membership {
     pub fn new(workers: u32) -> Self {
         let slots = (0..workers).map(|_| Slot::default()).collect();
-        Self { slots, up: 0, is_fixed: false, is_formed: false, applicants: Vec::new() }
+        Self { slots, up: 0, is_fixed: false, is_formed: false }
     }
 
     /// The slot of a process, if it is still in it.
     pub fn current(&mut self, who: Incarnation) -> Option<&mut Slot> {
         let slot = self.slots.get_mut(who.worker.index())?;
         (slot.incarnation == who.number && slot.is_taken()).then_some(slot)
+    }
+
+    pub fn is_formed(&self) -> bool {
+        self.is_formed
     }
 
     pub fn is_up(&self, worker: WorkerId) -> bool {
@@ -125,7 +156,7 @@ impl Membership {
         (0..).map(WorkerId).zip(&self.slots).filter(|(_, slot)| !slot.is_taken()).map(|(id, _)| id)
     }
 
-    fn suits(&self, worker: WorkerId, new: &Registration) -> bool {
+    pub fn suits(&self, worker: WorkerId, new: &Registration) -> bool {
         let old = self.slots[worker.index()].registration.as_ref().filter(|_| self.is_fixed);
         new.slot.is_none_or(|slot| slot == worker)
             && new.devices > 0
@@ -134,7 +165,10 @@ impl Membership {
 
     /// XLA gathers the topology of several workers once, with the ordinal of each GPU in it.
     fn has_gpus_of(&self, old: &Registration, new: &Registration) -> bool {
-        self.slots.len() == 1 || old.machine.first_gpu == new.machine.first_gpu
+        match new.machine.takes_any_gpus {
+            true => old.host == new.host,
+            false => self.slots.len() == 1 || old.machine.first_gpu == new.machine.first_gpu,
+        }
     }
 
     /// Moves the workers, which fill all slots and have not been welcomed, to their final ones.
@@ -149,9 +183,9 @@ impl Membership {
         Some(order)
     }
 
-    fn choose_slot(&self, new: &Registration) -> Result<WorkerId> {
+    /// Gives `None` if the process must wait for a slot, and fails if none would ever suit it.
+    pub fn choose_slot(&self, new: &Registration) -> Result<Option<WorkerId>> {
         let refuse = |why: String| Err(Error::new(Code::FailedPrecondition, why));
-        let full = |why: String| Err(Error::new(Code::ResourceExhausted, why));
         let count = self.slots.len();
         // Until the topology is fixed, one that has left does not count: it may have been wrong.
         let mut members = self.slots.iter().filter(|slot| self.is_fixed || slot.is_taken());
@@ -166,23 +200,24 @@ impl Membership {
             old.is_some_and(|old| old.host != new.host)
         };
         let free = self.free().filter(|&worker| self.suits(worker, new));
+        let free = free.filter(|_| self.is_fixed || !new.is_spare);
         let best =
             free.min_by_key(|worker| (Some(*worker) != new.former_slot, is_elsewhere(worker)));
-        let is_wanted = |worker| new.slot.is_none_or(|slot| slot == worker);
         match (best, new.slot) {
-            (Some(worker), _) => Ok(worker),
+            (Some(worker), _) => Ok(Some(worker)),
             (_, Some(slot)) if slot.index() >= count => {
                 refuse(format!("slot {slot} is not one of the cluster's, 0 to {}", count - 1))
             }
-            _ if self.free().any(is_wanted) => {
-                let gpus = new.machine.first_gpu.map(|first| {
-                    format!(" that begin at GPU {first}: give it the --share of the lost worker")
+            _ if (0..count as u32).any(|worker| self.suits(WorkerId(worker), new)) => Ok(None),
+            (_, slot) => {
+                let gpus = new.machine.first_gpu.map(|first| match new.machine.takes_any_gpus {
+                    true => format!(" on {}", new.host),
+                    false => format!(" that begin at GPU {first}: give it the --share of a worker"),
                 });
                 let (devices, gpus) = (new.devices, gpus.unwrap_or_default());
-                full(format!("no free slot is for a worker with {devices} devices{gpus}"))
+                let slots = slot.map_or("no slot is".into(), |slot| format!("slot {slot} is not"));
+                refuse(format!("{slots} for a worker with {devices} devices{gpus}"))
             }
-            (_, Some(slot)) => full(format!("slot {slot} is not a free one of the {count}")),
-            (_, None) => full(format!("the cluster already has all its {count} workers")),
         }
     }
 }
@@ -207,29 +242,9 @@ impl Controller {
         Err(loss.unwrap_or_else(|| Error::new(Code::DataLoss, format!("worker {worker} was lost"))))
     }
 
-    /// A worker may be back before its predecessor has been missed, as after a machine's reboot. So
-    /// before it is found to be one too many, those in its way must answer or be lost.
-    pub(crate) fn join(&mut self, id: RequestId, registration: Registration, local_ip: IpAddr) {
-        if self.membership.choose_slot(&registration).is_ok() {
-            return self.admit(id, registration, local_ip);
-        }
-        let rivals = self.up_workers().filter(|&w| self.membership.suits(w, &registration));
-        let probe = self.probe(BTreeSet::from_iter(rivals));
-        self.membership.applicants.push(Applicant { id, registration, local_ip, probe });
-        self.review_applicants();
-    }
-
-    /// Decides on the applicants whose rivals have all answered.
-    pub(crate) fn review_applicants(&mut self) {
-        for applicant in std::mem::take(&mut self.membership.applicants) {
-            let has_slot = self.membership.choose_slot(&applicant.registration).is_ok();
-            if has_slot || self.probes.is_answered(applicant.probe) {
-                self.probes.end(applicant.probe);
-                self.admit(applicant.id, applicant.registration, applicant.local_ip);
-            } else {
-                self.membership.applicants.push(applicant);
-            }
-        }
+    /// The process that is in a slot, or was last.
+    pub(crate) fn process(&self, worker: WorkerId) -> Process {
+        Process::of(self.slots()[worker.index()].registration.as_ref().expect("it has joined"))
     }
 
     pub(crate) fn ready(&mut self, worker: WorkerId, info: DeviceInfo) {
@@ -240,12 +255,13 @@ impl Controller {
         }
         (slot.state, slot.info) = (WorkerState::Up, Some(info));
         members.up += 1;
-        if slot.loss.take().is_some() {
-            self.actions.push_back(Action::Warn(format!("worker {worker} is up again")));
-        }
+        let is_back = slot.loss.take().is_some();
         // From the end, since workers tend to come up in order.
         let forms = !members.is_formed && members.slots.iter().rev().all(|s| s.info.is_some());
         members.is_formed |= forms;
+        if !self.successor_up(worker) && is_back {
+            self.announce(EventKind::Replacement, format!("worker {worker} is up again"));
+        }
         self.workers[worker.index()].down = None;
         self.recovery.worker_up(worker);
         self.reform_team(worker);
@@ -263,7 +279,9 @@ impl Controller {
 
     /// Ends an incarnation of a worker, and with it all that needed it.
     pub(crate) fn lose(&mut self, who: Incarnation, cause: &str) {
-        self.vacate(who, cause, false);
+        if self.vacate(who, cause, false) {
+            self.review_spares();
+        }
     }
 
     /// The same for a worker that has notice, and is let go.
@@ -271,11 +289,12 @@ impl Controller {
         self.vacate(who, cause, true);
     }
 
-    fn vacate(&mut self, who: Incarnation, cause: &str, is_released: bool) {
-        let (worker, Some(slot)) = (who.worker, self.membership.current(who)) else { return };
-        let Registration { host, pid, .. } = slot.registration.as_ref().expect("it has joined");
-        let (pid, story) = (*pid, slot.with_last_lines(*pid, cause));
-        let message = format!("worker {worker} on {host} (pid {pid}) was lost: {story}");
+    /// Returns false if that process has left already.
+    fn vacate(&mut self, who: Incarnation, cause: &str, is_released: bool) -> bool {
+        let (worker, Some(slot)) = (who.worker, self.membership.current(who)) else { return false };
+        let process = Process::of(slot.registration.as_ref().expect("it has joined"));
+        let story = slot.with_last_lines(process.pid, cause);
+        let message = format!("worker {worker} on {process} was lost: {story}");
         let error =
             Error { is_recoverable: true, ..Error::new(Code::DataLoss, message).on(worker) };
         let silence = self.config.heartbeat_interval() * slot.silent_beats.saturating_sub(1);
@@ -284,39 +303,44 @@ impl Controller {
         (slot.stall, slot.straggler) = (None, None);
         self.stalls.forget(worker);
         self.membership.up -= usize::from(was_up);
-        self.notices.workers.remove(&worker);
+        self.end_notice(worker, &error);
+        if !is_released {
+            self.record(EventKind::Loss, format!("worker {worker} on {process} was lost: {cause}"));
+        }
         self.actions.push_back(Action::Membership(if is_released {
-            MembershipChange::Released { worker, error: error.clone() }
+            MembershipChange::Released { worker, process, error: error.clone() }
         } else {
             let (cause, error) = (cause.into(), error.clone());
-            MembershipChange::Lost { worker, pid, cause, error, was_up }
+            let Process { pid, supervisor, .. } = process;
+            MembershipChange::Lost { worker, pid, supervisor, cause, error, was_up }
         }));
         self.reform_team(worker);
         if self.membership.is_fixed {
-            self.recovery.worker_down(worker, self.now, silence, cause);
+            self.recovery.worker_down(worker, self.now, silence, cause, is_released);
             self.worker_lost(worker, error);
         }
-        for applicant in &self.membership.applicants {
-            self.probes.answered(applicant.probe, worker);
-        }
-        self.review_applicants();
+        true
     }
 
-    /// Gives a worker a slot or refuses it, and welcomes it as soon as every slot has been filled.
-    fn admit(&mut self, id: RequestId, registration: Registration, local_ip: IpAddr) {
-        let (ip, is_settled) = (registration.ip, registration.is_advertised);
-        let address = WorkerAddress { ip, is_settled, via: local_ip };
+    /// Fails if a process could not connect to the workers.
+    pub(crate) fn check_address(&self, new: &Spare) -> Result<()> {
         let taken = self.slots().iter().filter(|slot| slot.is_taken());
-        let chosen = self.membership.choose_slot(&registration).and_then(|worker| {
-            taken.flat_map(|slot| &slot.address).try_for_each(|other| address.check(other))?;
-            Ok(worker)
-        });
-        let worker = match chosen {
-            Ok(worker) => worker,
-            Err(error) => return self.respond(id, Err(error)),
-        };
+        taken.flat_map(|slot| &slot.address).try_for_each(|other| new.address().check(other))
+    }
+
+    /// Gives a process a free slot, and welcomes it as soon as every slot has been filled.
+    pub(crate) fn admit(&mut self, worker: WorkerId, new: Spare) {
+        let (address, Spare { id, mut registration, has_waited, .. }) = (new.address(), new);
         let joined = MembershipChange::Joined(worker, registration.host.clone());
         let slot = &mut self.membership.slots[worker.index()];
+        let old = slot.registration.take().filter(|old| old.host == registration.host);
+        if let Some(old) = old.as_ref().filter(|_| registration.machine.takes_any_gpus) {
+            registration.machine.first_gpu = old.machine.first_gpu;
+        }
+        let gpu = registration.machine.first_gpu;
+        let old = old.filter(|old| gpu.is_some() && old.machine.first_gpu == gpu);
+        slot.predecessor = old.map(|old| old.pid).filter(|&pid| pid != registration.pid);
+        slot.was_spare = has_waited && self.membership.is_fixed;
         (slot.registration, slot.address) = (Some(registration), Some(address));
         (slot.state, slot.silent_beats) = (WorkerState::Starting, 0);
         slot.incarnation += 1;
@@ -344,7 +368,10 @@ impl Controller {
             let slot = &mut self.membership.slots[worker.index()];
             let address = slot.address.as_mut().expect("it has just joined");
             address.settle(&all);
-            let welcome = Welcome { worker, topology, epoch, ip: address.ip, silence_timeout };
+            let (ip, predecessor) = (address.ip, slot.predecessor);
+            let first_gpu = slot.registration.as_ref().and_then(|own| own.machine.first_gpu);
+            let welcome =
+                Welcome { worker, topology, epoch, ip, silence_timeout, first_gpu, predecessor };
             self.actions.push_back(Action::Welcome(welcome));
         }
     }

@@ -26,7 +26,6 @@ impl Controller {
             Report::Alive(probe) => {
                 self.alive(worker, probe);
                 self.probes.answered(probe, worker);
-                self.review_applicants();
             }
             Report::Progress(all) => self.take_progress(worker, all),
             Report::LaunchTimes(all) => self.take_times(worker, all),

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use byway_array::ArraySpec;
 use byway_protocol::{
-    CallbackMessage, Callbacks, Command, Epoch, Error, Launch, OpId, Program, ProgramId, Result,
-    SessionId, ShardLayout, Shards, Task, WorkerId,
+    CallbackMessage, Callbacks, Command, Epoch, Error, FIRST_PREFETCH_STREAM, Launch, OpId,
+    Program, ProgramId, Result, SessionId, ShardLayout, Shards, Task, WorkerId,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::buffers::BufferSpec;
 use crate::ops::{Kind, Op, Stage, TaskPayload};
 use crate::placement::{Placement, WorkerSet};
-use crate::{Action, Controller, Feed};
+use crate::{Action, Controller, Feed, Rerun};
 
 /// What any launch is taken to cost at least, which bounds how many a worker has queued.
 const LEAST_MICROS: u64 = 100;
@@ -231,8 +231,14 @@ impl Controller {
                         .iter()
                         .for_each(|worker| forget(&mut session.last_launch, worker, id));
                 }
-                Kind::Feature { lane: Some(lane), .. } => {
-                    forget(&mut session.last_in_lane, &lane, id)
+                Kind::Feature { lane, rerun } => {
+                    lane.iter().for_each(|lane| forget(&mut session.last_in_lane, lane, id));
+                    // A loader starts again by itself.
+                    let is_loader = lane.is_some_and(|lane| lane >= FIRST_PREFETCH_STREAM);
+                    if is_sent && rerun == Rerun::Never && !is_loader {
+                        let now = |&w: &WorkerId| (w, self.membership.slots[w.index()].incarnation);
+                        session.ran_python.extend(op.workers.iter().map(now));
+                    }
                 }
                 _ => {}
             }

@@ -37,6 +37,8 @@ pub struct Session {
     pub module_queue: Option<CallbackQueueId>,
     /// The incarnation that made each piece of state on a worker.
     pub claims: FxHashMap<(WorkerId, u64), u64>,
+    /// The newest incarnation of each worker on which its colocated Python has run.
+    pub ran_python: FxHashMap<WorkerId, u64>,
     handles_given: u64,
 }
 

@@ -64,6 +64,8 @@ fn container(host: &str, boot_id: &str, first_gpu: u32) -> Registration {
     Registration {
         slot: None,
         former_slot: None,
+        is_spare: false,
+        supervisor: None,
         devices: 2,
         host: host.into(),
         failure_domain: host.into(),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{CallbackQueueId, LogRequest, Output};
+use crate::{CallbackQueueId, LogRequest, Output, WorkerId};
 
 /// What can be asked of a controller from outside a JAX session.
 #[derive(Debug, Serialize, Deserialize)]
@@ -21,6 +21,9 @@ pub enum AdminRequest {
     Stacks,
     /// Gives a device's bytes in use, their peak, and its part of the budget. Only its worker is asked.
     Memory(byway_array::DeviceId),
+    /// Gives a worker notice, and waits for the end of its drain. Gives the host and process id of
+    /// its successor, if it has one.
+    Drain(WorkerId),
     /// Gives the name of the platform, once the cluster has formed.
     Platform,
     /// Gives the JSON that lists the tensors of the safetensors model at this location.

@@ -15,6 +15,10 @@ pub struct Registration {
     pub slot: Option<WorkerId>,
     /// The slot that it had before it lost its controller, which it would like again.
     pub former_slot: Option<WorkerId>,
+    /// Whether it leaves the slots to others until the cluster has had all its workers.
+    pub is_spare: bool,
+    /// The number of its supervisor, which can start a successor.
+    pub supervisor: Option<u32>,
     /// How many devices it has.
     pub devices: u32,
     /// The name of its machine.
@@ -44,6 +48,8 @@ pub struct Machine {
     pub user: u32,
     /// The ordinal of the first of the worker's GPUs, among those that it sees.
     pub first_gpu: Option<u32>,
+    /// Whether it has no GPUs of its own, and takes those of the worker that it follows there.
+    pub takes_any_gpus: bool,
 }
 
 /// Who may connect to the ports that a worker's collectives listen on.
@@ -55,7 +61,16 @@ pub struct Allowlist {
     pub addresses: BTreeSet<IpAddr>,
 }
 
-/// The controller's answer to a [`Registration`], once every slot has been filled.
+/// The controller's answer to a [`Registration`], unless that is an error.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Admission {
+    /// It is a spare until the next answer, and sends a heartbeat at this interval.
+    Standby(Duration),
+    /// It has a slot, and every other slot has been filled.
+    Welcome(Welcome),
+}
+
+/// A worker's place in the cluster.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Welcome {
     /// The worker's slot.
@@ -68,4 +83,8 @@ pub struct Welcome {
     pub ip: IpAddr,
     /// How long a connection to another machine may be silent.
     pub silence_timeout: Duration,
+    /// The ordinal of its first GPU.
+    pub first_gpu: Option<u32>,
+    /// The process that had those GPUs before, and holds their memory until it has ended.
+    pub predecessor: Option<u32>,
 }

@@ -33,7 +33,7 @@ pub use ids::{
     BufferId, CallbackQueueId, Epoch, Handle, KeptId, OpId, ProgramId, SessionId, Topology,
     WorkerId,
 };
-pub use join::{Allowlist, Machine, Registration, Welcome};
+pub use join::{Admission, Allowlist, Machine, Registration, Welcome};
 pub use logs::{LogLine, LogRequest, Output};
 pub use peer::{PeerMessage, ReadToken};
 pub use program::{
@@ -44,9 +44,9 @@ pub use progress::{LaunchTimes, Phase, Progress, STACKS, Threads, name_workers};
 pub use report::{Attribute, CallSite, ControllerRequest, DeviceInfo, Report, Stats};
 pub use snapshot::{Digest, Holder, KeepReply, Share, ShareChunk, ShareCopy, SnapshotWork, digest};
 pub use status::{
-    ClientStatus, CollectiveCounters, ControllerStatus, Counters, Failure, IoCounters, IoTotals,
-    ProgramCounts, Protection, RecoveryStatus, RepeatedError, Status, TraceStatus, WorkerState,
-    WorkerStatus,
+    ClientStatus, CollectiveCounters, ControllerStatus, Counters, EventKind, Failure, IoCounters,
+    IoTotals, ProgramCounts, Protection, RecoveryStatus, RepeatedError, SpareStatus, Status,
+    TimelineEvent, TraceStatus, WorkerState, WorkerStatus,
 };
 pub use task::{
     Build, CHUNK_BYTES, HASH, HashTask, INLINE_BYTES, NewBuffer, Origin, OutgoingPiece, Part,

@@ -12,11 +12,14 @@ use crate::{SessionId, WorkerId};
 pub struct Status {
     pub controller: ControllerStatus,
     pub workers: Vec<WorkerStatus>,
+    pub spares: Vec<SpareStatus>,
     pub clients: Vec<ClientStatus>,
     /// The losses of workers, newest first.
     pub failures: Vec<Failure>,
     /// The errors of ops, newest first.
     pub errors: Vec<RepeatedError>,
+    /// Newest first.
+    pub timeline: Vec<TimelineEvent>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -73,6 +76,37 @@ pub struct WorkerStatus {
     pub calibrations: u64,
     pub duplicated_bytes: u64,
     pub preempted: u8,
+    pub notice: Option<String>,
+    pub drains: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SpareStatus {
+    pub pid: u32,
+    pub host: String,
+    pub devices: u32,
+    pub slot: Option<WorkerId>,
+    pub seconds: f64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct TimelineEvent {
+    /// In seconds since 1970.
+    pub time: f64,
+    pub kind: EventKind,
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EventKind {
+    Loss,
+    Replacement,
+    Recovery,
+    Notice,
+    Drain,
+    Suspension,
+    Preemption,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

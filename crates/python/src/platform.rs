@@ -92,6 +92,11 @@ impl Platform for Jaxlib {
         self.first_gpu
     }
 
+    fn move_to_gpu(&self, first: u32) -> Result<()> {
+        let args = (first, self.devices);
+        with_python(|py| py.import(PLUGIN)?.call_method1("move_to_gpu", args).map(drop))
+    }
+
     fn keeps_engine(&self) -> bool {
         self.module == PLUGIN
     }

@@ -21,7 +21,7 @@ mod tunnel;
 mod workers;
 
 pub use byway_controller::{
-    Config, LARGEST_TEAM, Limits, MembershipChange, RecoveryConfig, RecoveryMode,
+    Config, LARGEST_TEAM, Limits, MembershipChange, Process, RecoveryConfig, RecoveryMode,
 };
 pub use logs::LogFolder;
 pub use options::Options;

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use byway_controller::{Event, MembershipChange};
+use byway_controller::{Event, MembershipChange, Process};
 use byway_protocol::{Result, WorkerId};
 use byway_transport::{Address, Credentials, Incoming, Listener, Protocol, Role, Unauthenticated};
 use tokio::sync::{broadcast, mpsc};
@@ -104,6 +104,11 @@ impl Server {
         self.driver.handle(Event::Preempted);
     }
 
+    /// Whether the whole job is about to be ended.
+    pub fn is_preempted(&self) -> bool {
+        self.driver.read(|core| core.controller().is_preempted())
+    }
+
     /// Declares a worker lost, if this process still is that worker. `cause` is shown to users.
     pub fn process_ended(&self, worker: WorkerId, pid: u32, cause: &str) {
         self.driver.handle(Event::ProcessEnded { worker, pid, cause: cause.into() });
@@ -122,6 +127,22 @@ impl Server {
     /// Removes all that has been stored there.
     pub async fn remove_snapshots(&self) {
         snapshots::close(&self.driver).await;
+    }
+
+    /// Says that no successor will come for a worker that has notice.
+    pub fn no_successor(&self, of: Process) {
+        self.driver.handle(Event::NoSuccessor(of));
+    }
+
+    /// The slot that a process of this supervisor has, or had last.
+    pub fn slot_of(&self, supervisor: u32, pid: u32) -> Option<WorkerId> {
+        self.driver.read(|core| {
+            let mut slots = (0..).map(WorkerId).zip(core.controller().slots());
+            slots.find_map(|(worker, slot)| {
+                let own = slot.registration.as_ref()?;
+                (own.supervisor == Some(supervisor) && own.pid == pid).then_some(worker)
+            })
+        })
     }
 
     /// Keeps what the workers print in this folder.

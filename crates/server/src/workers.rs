@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use byway_controller::{Event, Incarnation};
-use byway_protocol::{Error, Registration, Result, Welcome};
+use byway_controller::{Event, Incarnation, RequestId};
+use byway_protocol::{Error, Registration, Result};
 use byway_transport::{Frame, HANDSHAKE_TIMEOUT, Inbox, Stream};
 use futures_util::FutureExt;
 use tokio::sync::oneshot;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-use crate::driver::{Driver, Waiter};
+use crate::driver::{Core, Driver, Waiter};
 use crate::state::links::Link;
 
 /// How long its supervisor or log forwarder gets to say why a worker's connection has closed.
@@ -23,45 +23,57 @@ pub async fn serve(driver: &Driver, stream: Stream) {
     let (mut inbox, outbox) = stream.into_control_link();
     let Ok(Ok(frame)) = timeout(HANDSHAKE_TIMEOUT, inbox.next()).await else { return };
     let registration: Box<Registration> = frame.message;
-    let (host, pid) = (registration.host.clone(), registration.pid);
     let ((reader, mut dismissed), (sender, joined)) = (oneshot::channel(), oneshot::channel());
     let is_same_host = local_ip.is_loopback() || local_ip == registration.ip;
-    let link = Box::new(Link::new(outbox.clone(), pid, is_same_host, reader));
-    driver.update(|core| {
+    let link = Box::new(Link::new(outbox.clone(), registration.pid, is_same_host, reader));
+    let id = driver.update(|core| {
         let id = core.expect(Waiter::Join(link, sender));
         core.handle(Event::Join { id, registration, local_ip });
+        id
     });
-    let worker = match joined.await.expect("every request gets a response") {
-        Ok(worker) => worker,
-        Err(error) => {
-            tracing::warn!("refused a worker on {host} (pid {pid}): {error}");
-            outbox.send(&Err::<Welcome, Error>(error));
-            // Closing first could discard the reason.
-            return drop(timeout(HANDSHAKE_TIMEOUT, inbox.next::<()>()).await);
-        }
-    };
+    let mut sender = Sender { id, joined, worker: None };
     let error = tokio::select! {
-        released = &mut dismissed => {
-            // Closing first could discard the last command.
-            if released.is_ok() {
-                tokio::time::sleep(HANDSHAKE_TIMEOUT).await;
+        gently = &mut dismissed => {
+            // Closing first could discard the last message.
+            if gently.is_ok() {
+                sleep(HANDSHAKE_TIMEOUT).await;
             }
             return;
         }
-        Err(error) = read_reports(driver, worker, &mut inbox) => error,
+        Err(error) = read_reports(driver, &mut sender, &mut inbox) => error,
     };
+    // This leaves a process alone that has a slot by now.
+    driver.handle(Event::SpareLeft(id));
     let _ = timeout(CAUSE_TIMEOUT, dismissed).await;
     driver.update(|core| {
-        core.handle(Event::Disconnected(core.links.renumbered(worker), error.to_string()))
+        let worker = sender.worker(core);
+        worker.into_iter().for_each(|it| core.handle(Event::Disconnected(it, error.to_string())));
     });
 }
 
+/// The process at the other end, which is a spare until it has joined.
+struct Sender {
+    id: RequestId,
+    joined: oneshot::Receiver<Incarnation>,
+    worker: Option<Incarnation>,
+}
+
+impl Sender {
+    fn worker(&mut self, core: &Core) -> Option<Incarnation> {
+        self.worker = self.worker.or_else(|| self.joined.try_recv().ok());
+        self.worker.map(|worker| core.links.renumbered(worker))
+    }
+}
+
 /// Hands over all reports that have arrived as one batch.
-async fn read_reports(driver: &Driver, worker: Incarnation, inbox: &mut Inbox) -> Result<()> {
+async fn read_reports(driver: &Driver, sender: &mut Sender, inbox: &mut Inbox) -> Result<()> {
     loop {
         let mut next = Some(inbox.next().await?);
         driver.update(|core| {
-            let worker = core.links.renumbered(worker);
+            let Some(worker) = sender.worker(core) else {
+                core.handle(Event::SpareHeard(sender.id));
+                return Ok(());
+            };
             while let Some(Frame { message, payload }) = next.take()
                 && core.take_report(worker, message, payload)
                 && inbox.has_frame()

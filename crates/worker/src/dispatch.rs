@@ -35,7 +35,7 @@ pub struct Worker {
 
 impl Worker {
     pub async fn start(
-        Welcome { worker, topology, epoch, ip, .. }: Welcome,
+        Welcome { worker, topology, epoch, ip, first_gpu, predecessor, .. }: Welcome,
         options: &Options,
         uplink: Uplink,
         platform: Arc<dyn Platform>,
@@ -45,7 +45,12 @@ impl Worker {
         let setup = Setup { worker, topology, ip, store: String::new(), uplink: uplink.clone() };
         let open_store = || Rendezvous::open(Epoch(u64::MAX), setup.clone(), platform.clone());
         features.values().try_for_each(|feature| feature.start(&setup, &open_store))?;
+        if let Some(pid) = predecessor {
+            crate::join::outlast(pid).await;
+        }
         let (epochs, info) = blocking(move || {
+            let other = first_gpu.filter(|_| first_gpu != platform.first_gpu());
+            other.map_or(Ok(()), |first| platform.move_to_gpu(first))?;
             let epochs = Epochs::start(platform, setup, epoch)?;
             let info = epochs.engine().info()?;
             Ok((epochs, info))

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use byway_protocol::{Code, Error, Machine, Registration, Result, Welcome};
+use byway_protocol::{Admission, Code, Error, Machine, Registration, Report, Result, Welcome};
 use byway_transport::{Address, Inbox, Outbox, Role, dial, interface_addresses};
 use tokio::net::UdpSocket;
 use tokio::time::{Instant, sleep};
@@ -11,9 +11,11 @@ use tokio::time::{Instant, sleep};
 use crate::{Options, Platform};
 
 const RETRY: Duration = Duration::from_millis(500);
+const PREDECESSOR_TIMEOUT: Duration = Duration::from_secs(30);
+const PREDECESSOR_POLL: Duration = Duration::from_millis(10);
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
-/// Waits for the controller, and then for the cluster's other workers.
+/// Waits for the controller, and then for a slot and the cluster's other workers.
 pub async fn join(options: &Options, platform: &dyn Platform) -> Result<(Inbox, Outbox, Welcome)> {
     let advertised = match &options.advertise {
         Some(host) => own_addresses(host).await?,
@@ -28,10 +30,13 @@ pub async fn join(options: &Options, platform: &dyn Platform) -> Result<(Inbox, 
     let (mut deadline, mut has_said) = (Instant::now() + options.join_timeout, false);
     loop {
         let error = match register(options, platform, &advertised).await {
-            Ok((mut inbox, outbox)) => match inbox.next::<Result<Welcome>>().await {
-                Ok(frame) => match frame.message {
+            Ok((mut inbox, outbox)) => match await_welcome(options, &mut inbox, &outbox).await {
+                Ok(answer) => match answer {
                     Ok(welcome) => return Ok((inbox, outbox, welcome)),
-                    Err(error) => error.context(format_args!("cannot join {}", options.controller)),
+                    Err(error) => {
+                        deadline = Instant::now() + options.join_timeout;
+                        error.context(format_args!("cannot join {}", options.controller))
+                    }
                 },
                 Err(error) => {
                     (deadline, has_said) = (Instant::now() + options.join_timeout, false);
@@ -40,15 +45,56 @@ pub async fn join(options: &Options, platform: &dyn Platform) -> Result<(Inbox, 
             },
             Err(error) => error,
         };
-        // Its former self may not have been missed yet.
-        let is_early = error.code == Code::ResourceExhausted && options.former_slot.is_some();
-        if !(error.code == Code::Unavailable || is_early) || Instant::now() >= deadline {
+        if error.code != Code::Unavailable || Instant::now() >= deadline {
             return Err(error);
         }
         if !std::mem::replace(&mut has_said, true) {
             tracing::warn!("{error}; trying again for {} s", options.join_timeout.as_secs_f32());
         }
         sleep(RETRY).await;
+    }
+}
+
+/// Waits, but not for ever, until a process on this machine has ended and so has freed its GPUs.
+pub async fn outlast(pid: u32) {
+    // A process that has ended and has not been reaped has one thread, and no memory.
+    let is_running = || {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status"));
+        status.is_ok_and(|text| !(text.contains("\nState:\tZ") && text.contains("\nThreads:\t1\n")))
+    };
+    let deadline = Instant::now() + PREDECESSOR_TIMEOUT;
+    while is_running() && Instant::now() < deadline {
+        sleep(PREDECESSOR_POLL).await;
+    }
+}
+
+/// The outer error is the connection's, and the inner one a refusal.
+async fn await_welcome(
+    options: &Options,
+    inbox: &mut Inbox,
+    outbox: &Outbox,
+) -> Result<Result<Welcome>> {
+    let mut interval = None;
+    loop {
+        let heartbeats = async {
+            let Some(interval) = interval else { return std::future::pending().await };
+            loop {
+                sleep(interval).await;
+                outbox.send(&Report::Alive(0));
+            }
+        };
+        let frame = tokio::select! {
+            frame = inbox.next::<Result<Admission>>() => frame?,
+            never = heartbeats => never,
+        };
+        match frame.message {
+            Ok(Admission::Standby(every)) => interval = Some(every),
+            Ok(Admission::Welcome(welcome)) => return Ok(Ok(welcome)),
+            Err(refusal) => return Ok(Err(refusal)),
+        }
+        if options.supervisor.is_none() {
+            tracing::warn!("this worker is a spare, and waits for a slot");
+        }
     }
 }
 
@@ -66,6 +112,8 @@ async fn register(
     outbox.send(&Registration {
         slot: options.slot,
         former_slot: options.former_slot,
+        is_spare: options.is_spare,
+        supervisor: options.supervisor,
         devices: platform.device_count(),
         failure_domain: options.failure_domain.clone().unwrap_or(host.clone()),
         host,
@@ -79,6 +127,7 @@ async fn register(
             addresses: interface_addresses().map(|(_, ip)| ip).collect(),
             user: nix::unistd::geteuid().as_raw(),
             first_gpu: platform.first_gpu(),
+            takes_any_gpus: options.takes_any_gpus && platform.first_gpu().is_some(),
         },
     });
     Ok((inbox, outbox))

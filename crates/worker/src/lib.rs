@@ -55,6 +55,12 @@ pub struct Options {
     pub slot: Option<WorkerId>,
     /// The slot that it had before it lost its controller.
     pub former_slot: Option<WorkerId>,
+    /// Whether it leaves the slots to others until the cluster has had all its workers.
+    pub is_spare: bool,
+    /// Whether it takes the GPUs of the worker that it follows on its machine.
+    pub takes_any_gpus: bool,
+    /// The number of its supervisor.
+    pub supervisor: Option<u32>,
     /// The most bytes of arrays that it may hold.
     pub memory: u64,
     /// The most bytes of snapshots that it may hold, if its devices have memory of their own.

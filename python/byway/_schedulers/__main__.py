@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from byway._schedulers import slurm
-from byway._schedulers.plan import Plan, SchedulerError
+from byway._schedulers.plan import Failure, Plan, SchedulerError
 
 
 def main(role: str, *args: str) -> int:
@@ -16,20 +16,21 @@ def main(role: str, *args: str) -> int:
     reports = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
-    def report(cause: str) -> None:
-        print(json.dumps(cause), file=reports, flush=True)
+    def report(failure: Failure) -> None:
+        reports.write(json.dumps(failure) + "\n")
+        reports.flush()
 
     plan = Plan(**json.loads(sys.stdin.readline()))
-    losses = ((int(slot), int(pid)) for slot, pid in map(str.split, sys.stdin))
+    orders = map(json.loads, sys.stdin)
     try:
         if role == "ray":
             from byway._schedulers import ray
 
-            ray.place(plan, losses, report)
+            ray.place(plan, orders, report)
         else:
-            slurm.place(plan, losses, report)
+            slurm.place(plan, orders, report)
     except SchedulerError as error:
-        report(str(error))
+        report(Failure(str(error)))
         return 1
     return 0
 

@@ -2,13 +2,25 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Self
+from typing import NamedTuple, Self
 
-# The slot and process id of each worker that the controller declares lost. They end when it stops.
-type Losses = Iterable[tuple[int, int]]
+# What to do, the number of the supervisor, and the id of its process. A process is ended at once
+# (`end`), or unless it exits soon (`release`), or gets a successor (`succeed`).
+type Order = tuple[str, int, int]
 
-# Says why a slot will stay empty.
-type Report = Callable[[str], None]
+# They end when the cluster stops.
+type Orders = Iterable[Order]
+
+type Report = Callable[[Failure], None]
+
+
+class Failure(NamedTuple):
+    """Why a supervisor, or the whole scheduler, has given up."""
+
+    cause: str
+    supervisor: int | None = None
+    # Whether it has given up only a successor.
+    is_successor: bool = False
 
 
 class SchedulerError(RuntimeError):
@@ -23,6 +35,7 @@ class Plan:
     port: int
     credentials: str = dataclasses.field(repr=False)
     workers: int
+    spares: int
     gpus: int
     flags: list[str]
     variables: list[tuple[str, str]]
@@ -34,6 +47,10 @@ class Plan:
 
     def with_default_host(self, host: str) -> Self:
         return dataclasses.replace(self, host=self.host or host)
+
+    @property
+    def supervisors(self) -> int:
+        return self.workers + self.spares
 
     @property
     def address(self) -> str:

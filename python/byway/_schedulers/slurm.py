@@ -1,7 +1,8 @@
 """The tasks of one `srun` as a cluster: each is a worker, and the first has the controller too.
 
 The first leaves the plan, with the controller's address and the credentials, in a folder that only
-its user can read. A task that gives up leaves the cause there.
+its user can read. It leaves the controller's orders there too, and a task that gives up leaves the
+cause.
 """
 
 import dataclasses
@@ -13,13 +14,14 @@ import signal
 import sys
 import threading
 import time
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from byway._schedulers.plan import Losses, Plan, Report, SchedulerError
+from byway._schedulers.plan import Failure, Order, Orders, Plan, Report, SchedulerError
 from byway._schedulers.supervisor import Supervisor
 
-_PLAN, _ENDED = "plan.json", "ended"
+_PLAN, _ENDED, _ORDERS = "plan.json", "ended", "orders"
 _SEEN, _FAILURE, _GPUS = ".seen", ".failure", ".gpus"
 _POLL_SECONDS = 0.25
 
@@ -28,7 +30,7 @@ _POLL_SECONDS = 0.25
 _GPU_LISTS = ("SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
-def place(plan: Plan, losses: Losses, report: Report) -> None:
+def place(plan: Plan, orders: Orders, report: Report) -> None:
     """The first task's part. Returns when the cluster stops."""
     plan, folder = (
         plan.with_default_host(os.uname().nodename),
@@ -38,6 +40,7 @@ def place(plan: Plan, losses: Losses, report: Report) -> None:
         folder.parent.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(mode=0o700)
+        (folder / _ORDERS).mkdir()
         _publish(folder / _PLAN, json.dumps(dataclasses.asdict(plan)))
     except OSError as error:
         raise SchedulerError(f"cannot write to {folder}: {error.strerror}") from None
@@ -52,9 +55,9 @@ def place(plan: Plan, losses: Losses, report: Report) -> None:
     own.start()
     threading.Thread(target=_pass_on_failures, args=(folder, report), daemon=True).start()
     try:
-        for slot, pid in losses:
-            if slot == 0:
-                supervisor.end(pid)
+        for verb, number, pid in orders:
+            with suppress(OSError):
+                (folder / _ORDERS / f"{verb}-{number}-{pid}").touch()
     finally:
         _close(folder, plan)
         supervisor.leave(signal.SIGKILL)
@@ -135,7 +138,7 @@ def _close(folder: Path, plan: Plan) -> None:
     with suppress(OSError):
         (folder / _ENDED).touch()
         (folder / _PLAN).unlink()
-        if len(list(folder.glob(f"*{_SEEN}"))) == plan.workers - 1:
+        if len(list(folder.glob(f"*{_SEEN}"))) == plan.supervisors - 1:
             shutil.rmtree(folder)
 
 
@@ -153,15 +156,41 @@ def _supervisor(plan: Plan) -> Supervisor:
 
 
 def _keep(supervisor: Supervisor, plan: Plan, folder: Path) -> bool:
+    number = int(os.environ["SLURM_PROCID"])
+    threading.Thread(target=_take_orders, args=(supervisor, number, folder), daemon=True).start()
     try:
         supervisor.keep(share(plan.gpus, folder))
     except SchedulerError as error:
         # A short script may have ended before this task reached the controller.
-        with suppress(OSError):
-            if _PLAN in os.listdir(folder):
-                _publish(folder / f"{os.environ['SLURM_PROCID']}{_FAILURE}", str(error))
-                return False
+        return not _report(folder, Failure(str(error), number))
+    if supervisor.is_leaving():
+        _report(folder, Failure(f"task {number} has had SIGTERM, and starts no worker", number))
     return True
+
+
+def _take_orders(supervisor: Supervisor, number: int, folder: Path) -> None:
+    def obey(order: Order) -> None:
+        try:
+            supervisor.obey(order)
+        except SchedulerError as error:
+            _report(folder, Failure(str(error), number, is_successor=True))
+
+    while True:
+        time.sleep(_POLL_SECONDS)
+        with suppress(OSError):
+            for file in (folder / _ORDERS).glob(f"*-{number}-*"):
+                verb, _, pid = file.name.split("-")
+                file.unlink()
+                threading.Thread(target=obey, args=[(verb, number, int(pid))], daemon=True).start()
+
+
+def _report(folder: Path, failure: Failure) -> bool:
+    """Returns whether the first task is still there to hear of it."""
+    with suppress(OSError):
+        if _PLAN in os.listdir(folder):
+            _publish(folder / f"{uuid.uuid4()}{_FAILURE}", json.dumps(failure))
+            return True
+    return False
 
 
 def _pass_on_failures(folder: Path, report: Report) -> None:
@@ -169,5 +198,5 @@ def _pass_on_failures(folder: Path, report: Report) -> None:
         time.sleep(_POLL_SECONDS)
         with suppress(OSError):
             for failure in folder.glob(f"*{_FAILURE}"):
-                report(failure.read_text())
+                report(Failure(*json.loads(failure.read_text())))
                 failure.unlink()

@@ -83,8 +83,7 @@ def claim(platform: str, wanted: int | None, share: tuple[int, int]) -> int:
             f"{workers} x {count} GPUs are needed on this machine, "
             f"and {_NAMES[platform]} sees {found}{masks}"
         )
-    own = range(index * count, (index + 1) * count)
-    jax.config.update(f"jax_{platform}_visible_devices", ",".join(map(str, own)))
+    select(platform, index * count, count)
     for module in _KERNELS[platform]:
         try:
             importlib.import_module(module)
@@ -95,6 +94,12 @@ def claim(platform: str, wanted: int | None, share: tuple[int, int]) -> int:
     except OSError as error:
         _warn(f"the kernels of byway.calibration are missing: {error}")
     return count
+
+
+def select(platform: str, first: int, count: int) -> None:
+    """Names the GPUs of the client that is made next."""
+    own = range(first, first + count)
+    jax.config.update(f"jax_{platform}_visible_devices", ",".join(map(str, own)))
 
 
 def adjust(platform: str, options: Any) -> None:

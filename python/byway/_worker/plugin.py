@@ -62,6 +62,10 @@ def load(platform: str, devices: int | None, share: tuple[int, int]) -> tuple[st
     return f"jaxlib {version} {_name}", devices or 1
 
 
+def move_to_gpu(first: int, count: int) -> None:
+    gpu.select(_name, first, count)
+
+
 def _register_file(library: Path) -> str:
     if not library.is_file():
         raise RuntimeError(f"--platform {library}: there is no such file")

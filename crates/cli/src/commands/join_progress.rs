@@ -35,8 +35,18 @@ pub async fn report(server: &Server, workers: u32) {
                 let rest = missing.unwrap_or_else(|| "none is missing".into());
                 say(format_args!("byway: worker {worker} has joined from {host}; {rest}"));
             }
-            (Ok(Ok(MembershipChange::Lost { worker, .. })), Some(missing)) => {
-                say(format_args!("byway: worker {worker} has left; {missing}"))
+            (
+                Ok(Ok(
+                    MembershipChange::Lost { worker, .. }
+                    | MembershipChange::Released { worker, .. },
+                )),
+                Some(missing),
+            ) => say(format_args!("byway: worker {worker} has left; {missing}")),
+            (Ok(Ok(MembershipChange::SpareWaiting(process))), _) => {
+                say(format_args!("byway: a spare has joined from {process}"))
+            }
+            (Ok(Ok(MembershipChange::SpareLost(process, cause))), _) => {
+                say(format_args!("byway: the spare on {process} has left: {cause}"))
             }
             (Ok(Ok(MembershipChange::Renumbered(_))), _) => {
                 say(format_args!("byway: the workers have been renumbered by host"))

@@ -4,6 +4,7 @@ mod calibration;
 mod checkpoint;
 mod credentials;
 mod doctor;
+mod drain;
 mod join_progress;
 mod logs;
 mod profile;
@@ -44,6 +45,8 @@ enum Command {
     Logs(logs::LogsArgs),
     /// Check this machine, or a cluster and its network
     Doctor(doctor::DoctorArgs),
+    /// Move a worker's slot to another process, and let the worker exit
+    Drain(drain::DrainArgs),
     /// Trace a running cluster, for XProf
     Profile(profile::ProfileArgs),
     /// Start only a controller, which waits for workers to join
@@ -81,6 +84,7 @@ pub fn run(args: &[OsString], host: &dyn Host) -> Result<i32> {
         Command::Calibration(command) => calibration::main(command),
         Command::Checkpoint(command) => checkpoint::main(command),
         Command::Doctor(args) => doctor::main(args, &host.python()),
+        Command::Drain(args) => block_on(drain::main(args)),
         Command::Logs(args) => block_on(logs::main(args)),
         Command::Profile(args) => block_on(profile::main(args)),
         Command::Stacks(args) => block_on(stacks::main(args)),

@@ -4,7 +4,9 @@ use std::io::Write;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use byway_protocol::{AdminRequest, IoTotals, Protection, RecoveryStatus, Status, WorkerStatus};
+use byway_protocol::{
+    AdminRequest, EventKind, IoTotals, Protection, RecoveryStatus, Status, WorkerStatus,
+};
 use byway_transport::Address;
 use clap::Args;
 
@@ -13,6 +15,7 @@ use crate::flags::memory::show;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const SHOWN_FAILURES: usize = 3;
+const SHOWN_EVENTS: usize = 5;
 
 #[derive(Debug, Args)]
 pub struct StatusArgs {
@@ -39,7 +42,7 @@ pub async fn main(StatusArgs { address, json, access }: StatusArgs) -> Result<i3
 }
 
 fn describe(
-    Status { controller, workers, clients, failures, errors }: &Status,
+    Status { controller, workers, spares, clients, failures, errors, timeline }: &Status,
     now: f64,
 ) -> String {
     let mut text = format!(
@@ -57,6 +60,17 @@ fn describe(
     }
     for straggling in workers.iter().flat_map(|worker| &worker.straggling) {
         text += &format!("{}\n", cell(Some(straggling)));
+    }
+    for (worker, notice) in workers.iter().filter_map(|w| Some((w.id, w.notice.as_ref()?))) {
+        text += &format!("worker {worker} has notice: {}\n", cell(Some(notice)));
+    }
+    if !spares.is_empty() {
+        let rows = spares.iter().map(|spare| {
+            let slot = spare.slot.map_or("any worker".into(), |slot| format!("worker {slot}"));
+            let (host, pid) = (cell(Some(&spare.host)), spare.pid.to_string());
+            vec![slot, host, pid, spare.devices.to_string(), duration(spare.seconds)]
+        });
+        text += &format!("\n{}", table("SPARE-FOR HOST PID DEVICES WAITING", rows));
     }
     let rows = clients.iter().map(|client| {
         let counts = [client.arrays, client.executables, client.queued].map(|n| n.to_string());
@@ -82,6 +96,15 @@ fn describe(
                 .map(|why| format!("client {} is not protected: {}\n", client.id, cell(Some(why)))),
         );
     }
+    // The losses are among the failures.
+    let events = Vec::from_iter(timeline.iter().filter(|event| event.kind != EventKind::Loss));
+    if !events.is_empty() {
+        text += "\nrecent events:\n";
+    }
+    for event in events.into_iter().take(SHOWN_EVENTS) {
+        let message = cell(event.message.lines().next());
+        text += &format!("  {} ago: {message}\n", duration(now - event.time));
+    }
     let losses = failures.iter().map(|loss| (now - loss.time, &loss.message));
     let mut recent =
         Vec::from_iter(losses.chain(errors.iter().map(|e| (now - e.time, &e.message))));
@@ -97,6 +120,7 @@ fn describe(
 
 fn row(worker: &WorkerStatus) -> Vec<String> {
     let state = match worker.state {
+        _ if worker.notice.is_some() => "draining".into(),
         _ if !worker.waiting_for.is_empty() => "waiting".into(),
         state => format!("{state:?}").to_lowercase(),
     };

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use byway_protocol::WorkerId;
 use byway_server::{LogFolder, Options, Server};
 use byway_transport::{Address, Credentials, DEFAULT_PORT};
 use clap::Args;
@@ -78,11 +77,11 @@ pub async fn up(args: UpArgs, python: PathBuf) -> Result<i32> {
         announce(Stage::Listening, server.address());
     }
     let (stop, stopping) = watch::channel(false);
-    let workers = (0..cluster.workers).map(WorkerId);
-    let supervisor = Arc::new(Supervisor { server: server.clone(), cluster, python, stopping });
+    let numbers = 0..cluster.workers + cluster.spares;
+    let supervisor = Arc::new(Supervisor::new(server.clone(), cluster, python, stopping));
     let mut slots: JoinSet<_> = match placement {
         Some(placement) => JoinSet::from_iter([placement.keep(supervisor)]),
-        None => workers.map(|worker| supervisor.clone().keep(worker)).collect(),
+        None => numbers.map(|number| supervisor.clone().keep(number)).collect(),
     };
     let first_failure = async {
         while let Some(ended) = slots.join_next().await {

@@ -27,9 +27,18 @@ pub struct WorkerArgs {
     /// How long to wait for the controller to listen
     #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds)]
     pub join_timeout: Duration,
-    /// The worker id to take [default: any free one]
+    /// The worker id to take, or to wait for [default: any]
     #[arg(long, value_name = "ID")]
     pub slot: Option<u32>,
+    /// Take no slot until the cluster has had all its workers
+    #[arg(long)]
+    pub spare: bool,
+    /// As a spare without GPUs of its own, take those of the worker that it follows on this machine
+    #[arg(long, requires = "spare")]
+    pub any_share: bool,
+    /// The number of its supervisor
+    #[arg(long, hide = true)]
+    pub supervisor: Option<u32>,
     /// How many devices it has [default: 1, or its share of the machine's GPUs]
     #[arg(long, visible_alias = "devices-per-worker", value_name = "K")]
     #[arg(value_parser = value_parser!(u32).range(1..=MAX_DEVICES))]
@@ -70,6 +79,9 @@ pub fn main(args: WorkerArgs, command: &[OsString], host: &dyn Host) -> Result<i
         advertise: args.joining.advertise.clone(),
         slot: args.slot.map(WorkerId),
         former_slot: rejoin::former_slot(),
+        is_spare: args.spare,
+        takes_any_gpus: args.any_share,
+        supervisor: args.supervisor,
         memory: args.memory.unwrap_or_else(|| args.share.default_memory(&args.platform)),
         snapshot_memory: crate::flags::memory::default_budget(args.share.count) / 2,
         failure_domain: args.failure_domain,

@@ -19,6 +19,9 @@ pub struct Cluster {
     /// How many worker processes
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_WORKERS))]
     pub workers: u32,
+    /// How many more workers start, and wait to take the slot of one that is lost or drained
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u32).range(0..=MAX_WORKERS))]
+    pub spares: u32,
     /// How many devices each worker has [default: 1, or an equal share of the machine's GPUs]
     #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..=MAX_DEVICES))]
     pub devices_per_worker: Option<u32>,
@@ -99,6 +102,10 @@ impl Cluster {
             ensure!(!is_off, "--snapshot-dir is of no use with --recovery off");
             ensure!(self.max_restarts > 0, "--snapshot-dir is of no use with --max-restarts 0");
         }
+        ensure!(
+            self.spares == 0 || self.max_restarts > 0,
+            "--spares replace workers, which --max-restarts 0 forbids"
+        );
         Ok(())
     }
 

@@ -62,13 +62,15 @@ impl Grace {
     /// Catches SIGTERM from now on, and gives a worker `notice` of it. What it gives resolves when
     /// the worker has had its time.
     pub fn worker(self, notice: watch::Sender<bool>) -> Result<impl Future<Output = ()>> {
-        // A supervisor on this machine has it ignored, and decides by itself.
-        let is_caught = !is_ignored(libc::SIGTERM);
-        let terminate = is_caught.then(|| signal(SignalKind::terminate())).transpose()?;
+        // A supervisor on this machine starts it with the signal ignored, and ends it by itself.
+        let has_deadline = !is_ignored(libc::SIGTERM);
+        let mut terminate = signal(SignalKind::terminate())?;
         Ok(async move {
-            let Some(mut terminate) = terminate else { return std::future::pending().await };
             terminate.recv().await;
             notice.send_replace(true);
+            if !has_deadline {
+                return std::future::pending().await;
+            }
             let period = self.grace_period.unwrap_or(USUAL);
             let seconds = period.as_secs_f32();
             say(format_args!(

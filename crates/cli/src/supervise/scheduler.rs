@@ -1,8 +1,9 @@
 //! Has Ray or Slurm place a cluster's workers. `byway._schedulers` talks to them.
 //!
-//! That is a child process. It reads a plan, then a line for each worker that is lost, and stops
-//! the workers when its stdin closes. It prints a line for each slot that it gives up.
+//! That is a child process. It reads a plan, then a line for each order to a supervisor, and stops
+//! the workers when its stdin closes. It prints a line for each thing that a supervisor gives up.
 
+use std::collections::HashMap;
 use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -11,12 +12,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use byway_server::MembershipChange;
+use byway_server::{MembershipChange, Process};
 use byway_transport::{Address, Credentials};
 use clap::Args;
 use futures_util::FutureExt;
 use nix::sys::signal::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::signal::unix::{SignalKind, signal};
@@ -80,10 +81,14 @@ impl Scheduler {
         let (task, tasks) = number("SLURM_PROCID").zip(number("SLURM_STEP_NUM_TASKS")).context(
             "--slurm is for the tasks of srun, as in `srun --ntasks=4 byway run --slurm -- …`",
         )?;
-        let workers = std::mem::replace(&mut cluster.workers, tasks);
+        let spares = cluster.spares;
+        ensure!(spares < tasks, "--spares is {spares}, but srun has only {tasks} tasks");
+        let workers = std::mem::replace(&mut cluster.workers, tasks - spares);
+        let and_spares =
+            if spares > 0 { format!(" and --spares is {spares}") } else { String::new() };
         ensure!(
-            [1, tasks].contains(&workers),
-            "--workers is {workers}, but srun has {tasks} tasks"
+            [1, cluster.workers].contains(&workers),
+            "--workers is {workers}{and_spares}, but srun has {tasks} tasks"
         );
         if task > 0 {
             let mut command = helper(python, "slurm-task");
@@ -139,6 +144,7 @@ impl Placement {
         let mut reports = BufReader::new(child.stdout.take().expect("it is piped")).lines();
         let is_formed = || server.formed().now_or_never().is_some();
         let mut late = std::pin::pin!(sleep(cluster.start_timeout));
+        let mut awaited = HashMap::new();
         let watch = async {
             orders.write_all(format!("{plan}\n").as_bytes()).await?;
             loop {
@@ -149,16 +155,32 @@ impl Placement {
                         "{name} has not brought up all workers in {} s (--start-timeout)",
                         cluster.start_timeout.as_secs_f32()
                     ),
-                    event = events.recv() => if let Ok(MembershipChange::Lost { worker, pid, .. }) = event {
-                        let _ = orders.write_all(format!("{worker} {pid}\n").as_bytes()).await;
+                    event = events.recv() => if let Ok(change) = event {
+                        if let Some(order) = order(&change) {
+                            let _ = orders.write_all(format!("{order}\n").as_bytes()).await;
+                        }
+                        match change {
+                            MembershipChange::SuccessorWanted(old) => drop(awaited.insert(old.supervisor, old)),
+                            // A supervisor may have given up before its worker was missed.
+                            MembershipChange::Lost { .. } => supervisor.give_up(None),
+                            _ => {}
+                        }
                     },
                     report = reports.next_line() => {
                         let report = report?.with_context(|| format!("lost touch with {name}"))?;
-                        let cause = serde_json::from_str(&report).unwrap_or(report);
-                        if !is_formed() {
+                        // `byway._schedulers.plan.Failure`.
+                        let (cause, number, is_successor): (String, Option<u32>, bool) =
+                            serde_json::from_str(&report).unwrap_or((report, None, false));
+                        if !is_formed() && number.is_none_or(|number| number < cluster.workers) {
                             bail!("{cause}");
                         }
-                        tracing::error!("{cause}");
+                        if !server.is_preempted() {
+                            tracing::error!("{cause}");
+                        }
+                        match is_successor {
+                            true => awaited.remove(&number).into_iter().for_each(|old| server.no_successor(old)),
+                            false => supervisor.give_up(number),
+                        }
                     }
                 }
             }
@@ -171,7 +193,7 @@ impl Placement {
     }
 
     /// `byway._schedulers.plan.Plan`.
-    fn plan(&self, cluster: &Cluster, listener: std::net::SocketAddr) -> serde_json::Value {
+    fn plan(&self, cluster: &Cluster, listener: std::net::SocketAddr) -> Value {
         let Scheduler { ray, ray_resource, ray_strategy, slurm, controller_host } = &self.scheduler;
         let bound = Some(listener.ip()).filter(|ip| !ip.is_unspecified()).map(|ip| ip.to_string());
         let mut flags = vec![format!("--platform={}", cluster.platform)];
@@ -185,6 +207,7 @@ impl Placement {
             "port": listener.port(),
             "credentials": self.secret,
             "workers": cluster.workers,
+            "spares": cluster.spares,
             "gpus": if is_gpu { cluster.devices_per_worker.unwrap_or(1) } else { 0 },
             "flags": flags,
             "variables": cluster.worker_env,
@@ -195,6 +218,20 @@ impl Placement {
             "slurm_folder": slurm.as_ref().map(|folder| folder.to_string_lossy()),
         })
     }
+}
+
+/// What a change asks of a supervisor, as `byway._schedulers.plan.Order`.
+fn order(change: &MembershipChange) -> Option<Value> {
+    let (verb, supervisor, pid) = match change {
+        MembershipChange::Lost { supervisor, pid, .. } => ("end", supervisor, pid),
+        MembershipChange::SpareLost(Process { supervisor, pid, .. }, _) => ("end", supervisor, pid),
+        MembershipChange::Released { process, .. } => {
+            ("release", &process.supervisor, &process.pid)
+        }
+        MembershipChange::SuccessorWanted(old) => ("succeed", &old.supervisor, &old.pid),
+        _ => return None,
+    };
+    Some(json!([verb, (*supervisor)?, pid]))
 }
 
 fn helper(python: &Path, role: &str) -> Command {

@@ -16,6 +16,7 @@
 
 mod calls;
 mod checks;
+mod handover;
 mod keep;
 mod lineage;
 mod log;
@@ -64,6 +65,8 @@ pub struct Recovery {
     /// The incarnation of each worker on which the user's code may have left state.
     stateful: FxHashMap<WorkerId, u64>,
     history: History,
+    /// Whether the session recovers only for the sake of a drain.
+    is_lent: bool,
 }
 
 struct History {
@@ -107,6 +110,8 @@ struct Outage {
     began: Instant,
     cause: String,
     is_final: bool,
+    /// Whether the worker was let go after a notice.
+    is_planned: bool,
 }
 
 impl Shared {
@@ -129,15 +134,25 @@ impl Shared {
     }
 
     /// A replacement that is lost before it is up belongs to its predecessor's outage.
-    pub fn worker_down(&mut self, worker: WorkerId, now: Instant, silence: Duration, cause: &str) {
+    pub fn worker_down(
+        &mut self,
+        worker: WorkerId,
+        now: Instant,
+        silence: Duration,
+        cause: &str,
+        is_planned: bool,
+    ) {
         let slot = &mut self.slots[worker.index()];
         let began = now.checked_sub(silence).unwrap_or(now);
-        slot.outage.get_or_insert(Outage {
-            noticed: now,
-            began,
-            cause: cause.into(),
-            is_final: false,
-        });
+        slot.outage
+            .get_or_insert(Outage {
+                noticed: now,
+                began,
+                cause: cause.into(),
+                is_final: false,
+                is_planned,
+            })
+            .is_planned &= is_planned;
         slot.generation += 1;
         self.must_review = true;
     }
@@ -249,7 +264,7 @@ impl Controller {
         if self.config.recovery.mode == RecoveryMode::Off {
             return;
         }
-        let (log, kept, jobs, pause, gate, parked, stateful) = Default::default();
+        let (log, kept, jobs, pause, gate, parked, stateful, is_lent) = Default::default();
         let snapshots = snapshot::Snapshots::new(self.now);
         let history = History {
             opened: self.now,
@@ -258,7 +273,18 @@ impl Controller {
             last_pause_ended: None,
             has_stuck_loader: false,
         };
-        let own = Recovery { log, kept, jobs, snapshots, pause, gate, parked, stateful, history };
+        let own = Recovery {
+            log,
+            kept,
+            jobs,
+            snapshots,
+            pause,
+            gate,
+            parked,
+            stateful,
+            history,
+            is_lent,
+        };
         self.recoveries.insert(session, own);
         if !self.recovery.is_ticking {
             self.tick_recovery();
@@ -287,6 +313,9 @@ impl Controller {
     }
 
     pub(crate) fn disable_recovery(&mut self, session: SessionId) {
+        if self.recoveries.get(&session).is_some_and(|own| own.is_lent) {
+            return;
+        }
         let reason = "the script deals with lost workers itself";
         self.give_up(session, reason);
         // What is left of a replay goes on as ordinary work.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use byway_protocol::{Code, Error, OpId, Readiness, SessionId, WorkerId};
+use byway_protocol::{Code, Error, EventKind, OpId, Readiness, SessionId, WorkerId};
 use rustc_hash::FxHashSet;
 
 use super::lineage::Obstacle;
@@ -42,6 +42,8 @@ pub struct Pause {
     pub has_recovered: bool,
     /// Whether the operator has been told that a value has changed.
     pub has_warned: bool,
+    /// Whether all the workers that it is about were let go after a notice.
+    is_planned: bool,
     withheld: usize,
     /// The execution streams and lanes that have a withheld op.
     stalled: FxHashSet<u64>,
@@ -268,6 +270,7 @@ impl Controller {
                     failure: None,
                     has_recovered: false,
                     has_warned: false,
+                    is_planned: true,
                     withheld: 0,
                     stalled: FxHashSet::default(),
                     blocker: None,
@@ -344,6 +347,7 @@ impl Controller {
             return;
         };
         for (slot, worker) in self.recovery.slots.iter().zip((0..).map(WorkerId)) {
+            pause.is_planned &= slot.outage.as_ref().is_none_or(|outage| outage.is_planned);
             pause.causes.extend(slot.outage.as_ref().map(|outage| (worker, outage.cause.clone())));
         }
     }
@@ -352,10 +356,16 @@ impl Controller {
         let (now, history) = (self.now, &mut self.own(session).history);
         history.lost += now - pause.began;
         history.last_pause_ended = Some(now);
-        history.recoveries += u64::from(pause.has_recovered);
+        let is_drain = pause.is_planned && !pause.causes.is_empty();
+        history.recoveries += u64::from(pause.has_recovered && !is_drain);
         let (losses, count, seconds) =
             (pause.losses(), pause.replayed, (now - pause.began).as_secs_f32());
         let line = match (pause.has_recovered, &pause.failure) {
+            (true, None) if is_drain => {
+                let line = format!("client {session} has paused for {seconds:.1} s for a drain");
+                self.record(EventKind::Drain, line);
+                None
+            }
             (true, None) => Some(format!(
                 "client {session} has recovered from the loss of {losses}: it replayed {count} of \
                  its operations, and lost {seconds:.1} s"
@@ -367,7 +377,7 @@ impl Controller {
                 format!("client {session} has not recovered from the loss of {losses}: {reason}")
             }),
         };
-        self.actions.extend(line.map(Action::Warn));
+        line.into_iter().for_each(|line| self.announce(EventKind::Recovery, line));
         self.actions.push_back(Action::Recovering(session, false));
         self.parked.may_move = true;
     }

@@ -7,10 +7,10 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use byway_protocol::{Holder, SessionId, WorkerId};
+use byway_protocol::{EventKind, Holder, SessionId, WorkerId};
 
 use super::keep::{Kept, State};
-use crate::{Action, Controller};
+use crate::Controller;
 
 #[derive(Default)]
 pub struct Suspension {
@@ -90,10 +90,11 @@ impl Controller {
         }
         if !std::mem::replace(&mut storing.is_announced, true) && !storing.is_repeat {
             let folder = self.snapshot_folder().expect("it can be suspended");
-            self.actions.push_back(Action::Warn(format!(
+            let line = format!(
                 "the cluster is suspended: its snapshots are in {folder}, and its scripts wait \
                  until the workers are back"
-            )));
+            );
+            self.announce(EventKind::Suspension, line);
         }
         Progress::Stored
     }
@@ -121,7 +122,7 @@ impl Controller {
         storing.has_failed = true;
         since.take_if(|_| !storing.is_repeat);
         let warning = format!("the cluster cannot be suspended to --snapshot-dir: {reason}");
-        self.actions.push_back(Action::Warn(warning));
+        self.announce(EventKind::Suspension, warning);
         (self.recovery.must_review, self.notices.must_review) = (true, true);
         self.parked.may_move = true;
     }

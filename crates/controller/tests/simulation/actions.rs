@@ -106,6 +106,8 @@ impl World {
             Action::Warn(_) => {}
             Action::Answer(..)
             | Action::Preempt(_)
+            | Action::Standby(..)
+            | Action::Record(..)
             | Action::Callback(..)
             | Action::Forget(..)
             | Action::RemoveFiles(..)

@@ -198,7 +198,10 @@ impl World {
             MembershipChange::Up(worker) => {
                 assert!(self.slots[worker.index()].as_ref().is_some_and(|process| process.is_up))
             }
-            MembershipChange::Released { .. } => unreachable!("no worker has notice"),
+            MembershipChange::SpareWaiting(_) | MembershipChange::SpareLost(..) => {}
+            MembershipChange::Released { .. } | MembershipChange::SuccessorWanted(_) => {
+                unreachable!("no worker has notice")
+            }
             MembershipChange::Formed => {
                 let up = self.membership.history.values().filter(|(_, was_up)| *was_up).count();
                 assert_eq!(up, self.slots.len(), "the cluster formed too early");
@@ -259,6 +262,8 @@ impl World {
             failure_domain: String::new(),
             slot,
             former_slot: None,
+            is_spare: false,
+            supervisor: None,
             devices,
             host: format!("host-{}", self.fabric.rng.u8(..2)),
             pid: self.membership.last_pid,

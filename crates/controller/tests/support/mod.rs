@@ -188,6 +188,8 @@ impl Cluster {
             failure_domain: String::new(),
             slot: Some(WorkerId(worker)),
             former_slot: None,
+            is_spare: false,
+            supervisor: None,
             devices: 1,
             host: "host".into(),
             pid: worker,

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use byway_protocol::{
-    Command, DeviceInfo, Registration, Report, Stats, Welcome, WorkerId, WorkerRequest, encode,
+    Admission, Command, DeviceInfo, Registration, Report, Stats, WorkerId, WorkerRequest, encode,
 };
 use byway_transport::{Address, Incoming, Listener, Outbox, Role, Team, encode_frame};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -32,6 +32,8 @@ async fn work(controller: &Address, slot: u32, devices: u32) -> byway_protocol::
     outbox.send(&Registration {
         slot: Some(WorkerId(slot)),
         former_slot: None,
+        is_spare: false,
+        supervisor: None,
         devices,
         host: format!("idle-{slot}"),
         failure_domain: format!("idle-{slot}"),
@@ -41,7 +43,8 @@ async fn work(controller: &Address, slot: u32, devices: u32) -> byway_protocol::
         engine: "idle".into(),
         machine: Default::default(),
     });
-    let welcome = inbox.next::<byway_protocol::Result<Welcome>>().await?.message?;
+    let admission = inbox.next::<byway_protocol::Result<Admission>>().await?.message?;
+    let Admission::Welcome(welcome) = admission else { panic!("slot {slot} is taken") };
     let listener =
         Listener::open(&SocketAddr::new(welcome.ip, 0).into(), None, welcome.silence_timeout)
             .await?;

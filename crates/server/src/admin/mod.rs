@@ -6,7 +6,7 @@ mod imports;
 mod session;
 
 use bytes::Bytes;
-use byway_controller::Event;
+use byway_controller::{Event, Response};
 use byway_protocol::{
     AdminRequest, CallbackMessage, CallbackQueueId, Code, Error, LogLine, LogRequest, Output,
     Result, WorkerId, encode,
@@ -14,7 +14,7 @@ use byway_protocol::{
 use byway_transport::Stream;
 
 use self::calibration::Calibration;
-use crate::driver::Driver;
+use crate::driver::{Driver, Waiter};
 use crate::logs::Reader;
 use crate::observe::{Observer, Scope, Trace};
 
@@ -62,6 +62,7 @@ impl Connection {
             AdminRequest::Readiness => encode(&driver.read(|core| core.controller().readiness())),
             AdminRequest::Stacks => encode(&crate::observe::stacks(driver).await),
             AdminRequest::Memory(device) => encode(&self.observer.memory(device).await?),
+            AdminRequest::Drain(worker) => encode(&drain(driver, worker).await?),
             AdminRequest::Platform => encode(&driver.cluster().await.platform),
             AdminRequest::DescribeSafetensors(location) => {
                 encode(&describe(driver, location).await?)
@@ -148,6 +149,19 @@ impl Connection {
         let unknown = || Error::invalid(format!("there is no worker {worker} among the {count}"));
         (worker.0 < count).then_some(()).ok_or_else(unknown)
     }
+}
+
+/// Gives the host and process id of the worker's successor, if it has one.
+async fn drain(driver: &Driver, worker: WorkerId) -> Result<Option<(String, u32)>> {
+    let (sender, response) = tokio::sync::oneshot::channel();
+    driver.update(|core| {
+        let id = core.expect(Waiter::Task(sender));
+        core.handle(Event::Drain(id, worker));
+    });
+    Ok(match response.await.expect("every request gets a response")? {
+        Response::Moved(process) => Some((process.host, process.pid)),
+        _ => None,
+    })
 }
 
 /// Has a worker list the tensors of the safetensors model at a location.

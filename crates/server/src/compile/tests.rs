@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use byway_array::DeviceId;
 use byway_controller::{Config, Event, Incarnation, Limits};
-use byway_protocol::{Command, DeviceInfo, Registration, Report, Welcome};
+use byway_protocol::{Admission, Command, DeviceInfo, Registration, Report};
 use byway_transport::{FrameReader, Outbox};
 use tokio::io::DuplexStream;
 use tokio::sync::oneshot;
@@ -101,6 +101,8 @@ async fn join(driver: &Driver, slot: u32, target: &'static str) {
         failure_domain: String::new(),
         slot: Some(WorkerId(slot)),
         former_slot: None,
+        is_spare: false,
+        supervisor: None,
         devices: 1,
         host: "host".into(),
         pid: slot,
@@ -115,8 +117,8 @@ async fn join(driver: &Driver, slot: u32, target: &'static str) {
         let id = core.expect(Waiter::Join(link, sender));
         core.handle(Event::Join { id, registration, local_ip: ip });
     });
-    let (worker, mut inbox) = (joined.await.unwrap().unwrap(), FrameReader::new(reader, u64::MAX));
-    inbox.next::<Result<Welcome>>().await.unwrap().message.unwrap();
+    let (worker, mut inbox) = (joined.await.unwrap(), FrameReader::new(reader, u64::MAX));
+    inbox.next::<Result<Admission>>().await.unwrap().message.unwrap();
     let info = DeviceInfo { target: target.into(), ..DeviceInfo::default() };
     driver.update(|core| core.take_report(worker, Report::Ready(Ok(info)), Bytes::new()));
     tokio::spawn(serve(driver.clone(), worker, target, inbox));

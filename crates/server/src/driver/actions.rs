@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use byway_controller::{Action, Event, Feed, MembershipChange, Request, Response, WorkerSet};
 use byway_ifrt::Response as Answer;
-use byway_protocol::{Command, Error, Handle, OpId, Result, SessionId, Welcome};
+use byway_protocol::{Admission, Command, Error, Handle, OpId, Result, SessionId};
 use byway_spans::Track;
 use tokio::sync::oneshot;
 
@@ -27,8 +27,14 @@ impl Core {
             Action::Flush(workers) => self.links.flush(&workers),
             Action::Welcome(welcome) => {
                 let outbox = self.links.outbox(welcome.worker).expect("it has just joined");
-                outbox.send(&Ok::<Welcome, Error>(welcome));
+                outbox.send(&Ok::<_, Error>(Admission::Welcome(welcome)));
             }
+            Action::Standby(id, interval) => {
+                if let Some(Waiter::Join(link, _)) = self.waiters.get(&id) {
+                    link.outbox.send(&Ok::<_, Error>(Admission::Standby(interval)));
+                }
+            }
+            Action::Record(kind, line) => self.counters.record(kind, line),
             Action::Answer(worker, number, answer) => {
                 let link = self.links.current(worker);
                 link.into_iter()
@@ -136,9 +142,9 @@ impl Core {
             (Waiter::Task(task), result) => drop(task.send(result)),
             (Waiter::Join(link, task), Ok(Response::Joined(worker))) => {
                 self.links.add(worker, *link);
-                let _ = task.send(Ok(worker));
+                let _ = task.send(worker);
             }
-            (Waiter::Join(_, task), result) => drop(task.send(Err(result.expect_err("refused")))),
+            (Waiter::Join(link, _), result) => link.refuse(result.expect_err("it was refused")),
             (Waiter::TracedLaunch(caller, name), result) => {
                 if let Ok(Response::Started { op: Some(op), .. }) = result {
                     byway_spans::enter(op.0, Track::Queue, &name);
@@ -211,7 +217,8 @@ impl Core {
             self.counters.note_loss(error);
             self.logs.note_loss(*worker, *pid, cause);
         }
-        if let MembershipChange::Released { worker, error } = &change {
+        if let MembershipChange::Released { worker, error, .. } = &change {
+            self.counters.note_drain(*worker);
             self.links.release(*worker, error);
             self.downloads.lose(*worker, error);
         }

@@ -63,7 +63,7 @@ pub enum Waiter {
     Offer(Caller, Handle, OpId),
     /// Its op is to end, and the client has been told already.
     Lookup(OpId, oneshot::Sender<Result<Offer>>),
-    Join(Box<Link>, oneshot::Sender<Result<Incarnation>>),
+    Join(Box<Link>, oneshot::Sender<Incarnation>),
 }
 
 impl Core {

@@ -14,7 +14,7 @@ pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; cha
 type Metric<T> = (MetricType, &'static str, &'static str, fn(&T) -> f64);
 
 #[rustfmt::skip]
-const CLUSTER: [Metric<Status>; 7] = [
+const CLUSTER: [Metric<Status>; 8] = [
     (Gauge, "uptime_seconds", "Time since the controller started", |s| s.controller.seconds),
     (Gauge, "epoch", "Generation of the collective connections", |s| s.controller.epoch as f64),
     (Counter, "relayed_bytes", "Array bytes that passed through the controller",
@@ -23,13 +23,14 @@ const CLUSTER: [Metric<Status>; 7] = [
         |s| s.controller.programs.requested as f64),
     (Counter, "programs_compiled", "Programs that were in no cache",
         |s| s.controller.programs.compiled as f64),
+    (Gauge, "spares", "Processes that wait for a slot", |s| s.spares.len() as f64),
     (Gauge, "clients", "Open sessions", |s| s.clients.len() as f64),
     (Gauge, "client_queued_ops", "Unfinished launches and tasks of all sessions",
         |s| s.clients.iter().map(|client| client.queued).sum::<usize>() as f64),
 ];
 
 #[rustfmt::skip]
-const WORKER: [Metric<WorkerStatus>; 13] = [
+const WORKER: [Metric<WorkerStatus>; 15] = [
     (Gauge, "worker_up", "Whether the worker can take work", |w| (w.state == WorkerState::Up).into()),
     (Gauge, "worker_stalled", "Whether the worker's status reports a stall",
         |w| w.stalled.is_some().into()),
@@ -37,6 +38,8 @@ const WORKER: [Metric<WorkerStatus>; 13] = [
         |w| (!w.waiting_for.is_empty()).into()),
     (Gauge, "worker_slowdown_ratio", "A straggler's time divided by that of its peers, or 1",
         |w| w.slowdown.unwrap_or(1.0)),
+    (Gauge, "worker_draining", "Whether the worker has notice", |w| w.notice.is_some().into()),
+    (Counter, "worker_drains", "Processes that have left this slot after a notice", |w| w.drains as f64),
     (Counter, "worker_starts", "Processes that have taken this slot", |w| w.incarnation as f64),
     (Gauge, "worker_memory_bytes", "Bytes of the shards on the worker", |w| w.bytes_in_use as f64),
     (Gauge, "worker_memory_limit_bytes", "The most bytes that the worker will hold",

@@ -82,7 +82,8 @@ impl Observer {
         }));
         clients.sort_by_key(|client| client.id);
         let (failures, errors) = counters.recent();
-        Status { controller, workers, clients, failures, errors }
+        let (spares, timeline) = (core.controller().spares(), counters.timeline.clone().into());
+        Status { controller, workers, spares, clients, failures, errors, timeline }
     }
 }
 
@@ -121,5 +122,7 @@ fn worker(core: &Core, id: WorkerId, activity: Activity) -> WorkerStatus {
         calibrations: stats.counters.calibrations,
         duplicated_bytes: stats.counters.duplicated_bytes,
         preempted: controller.has_notice(id).into(),
+        notice: controller.notice_state(id).map(String::from),
+        drains: ops.drains,
     }
 }

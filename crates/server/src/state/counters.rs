@@ -3,10 +3,15 @@
 use std::collections::VecDeque;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
-use byway_protocol::{Code, Error, Failure, RepeatedError, Report, WorkerId};
+use byway_protocol::{
+    Code, Error, EventKind, Failure, RepeatedError, Report, TimelineEvent, WorkerId,
+};
 
 /// How many losses, and how many different errors, the status remembers.
 const RECENT: usize = 20;
+
+/// How many events of the timeline.
+const TIMELINE: usize = 200;
 
 pub struct Counters {
     pub began: Instant,
@@ -14,6 +19,8 @@ pub struct Counters {
     pub relayed_bytes: u64,
     /// By slot, so that a count never falls when a worker is replaced.
     workers: Vec<OpCounts>,
+    /// Newest first.
+    pub timeline: VecDeque<TimelineEvent>,
     losses: VecDeque<Failure>,
     errors: VecDeque<RepeatedError>,
 }
@@ -23,13 +30,14 @@ pub struct OpCounts {
     pub done: u64,
     pub failed: u64,
     pub busy_micros: u64,
+    pub drains: u64,
 }
 
 impl Counters {
     pub fn new(workers: u32) -> Self {
         let (workers, began) = (vec![OpCounts::default(); workers as usize], Instant::now());
-        let (losses, errors) = Default::default();
-        Self { began, relayed_bytes: 0, workers, losses, errors }
+        let (timeline, losses, errors) = Default::default();
+        Self { began, relayed_bytes: 0, workers, timeline, losses, errors }
     }
 
     pub fn ops(&self, worker: WorkerId) -> OpCounts {
@@ -62,6 +70,15 @@ impl Counters {
     pub fn note_loss(&mut self, error: &Error) {
         self.losses.truncate(RECENT - 1);
         self.losses.push_front(Failure { time: now(), message: error.to_string() });
+    }
+
+    pub fn note_drain(&mut self, worker: WorkerId) {
+        self.workers[worker.index()].drains += 1;
+    }
+
+    pub fn record(&mut self, kind: EventKind, message: String) {
+        self.timeline.truncate(TIMELINE - 1);
+        self.timeline.push_front(TimelineEvent { time: now(), kind, message });
     }
 
     fn note_error(&mut self, message: String) {

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use byway_controller::{Incarnation, TeamDelivery};
 use byway_protocol::{
-    Command, Error, HEARTBEAT, INLINE_BYTES, Result, Shared, Stats, WorkerId, WorkerRequest,
-    decode, encode,
+    Admission, Command, Error, HEARTBEAT, INLINE_BYTES, Result, Shared, Stats, WorkerId,
+    WorkerRequest, decode, encode,
 };
 use byway_transport::{Outbox, encode_frame};
 use rustc_hash::FxHashMap;
@@ -51,6 +51,11 @@ impl Link {
     pub fn new(outbox: Outbox, pid: u32, is_same_host: bool, reader: oneshot::Sender<()>) -> Self {
         let (stats, requests) = Default::default();
         Self { outbox, pid, stats, is_same_host, requests, reader }
+    }
+
+    pub fn refuse(self, why: Error) {
+        self.outbox.send(&Err::<Admission, _>(why));
+        let _ = self.reader.send(());
     }
 
     pub fn responded(&mut self, number: u64, response: Result<Bytes>) {

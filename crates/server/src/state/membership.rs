@@ -8,6 +8,9 @@ use byway_ifrt::{Cluster, Device};
 use byway_protocol::DeviceInfo;
 use tokio::sync::{broadcast, watch};
 
+/// The changes that a slow reader may lag behind by, beyond a few for each slot.
+const SPARE_CHANGES: usize = 1024;
+
 pub struct Membership {
     changes: broadcast::Sender<MembershipChange>,
     /// How often a worker has come up or been lost, and whether all are up.
@@ -19,7 +22,7 @@ pub struct Membership {
 
 impl Membership {
     pub fn new(config: Config) -> Self {
-        let changes = broadcast::Sender::new(4 * config.workers as usize + 1);
+        let changes = broadcast::Sender::new(4 * config.workers as usize + SPARE_CHANGES);
         let (summary, cluster) = Default::default();
         Self { changes, summary, cluster, expects_losses: false }
     }
@@ -51,7 +54,11 @@ impl Membership {
 
     pub fn announce(&mut self, change: MembershipChange, controller: &Controller) {
         match &change {
-            MembershipChange::Joined(..) | MembershipChange::Renumbered(_) => {}
+            MembershipChange::Joined(..)
+            | MembershipChange::Renumbered(_)
+            | MembershipChange::SpareWaiting(_)
+            | MembershipChange::SpareLost(..)
+            | MembershipChange::SuccessorWanted(_) => {}
             MembershipChange::Formed => {
                 self.cluster.send_replace(Some(Arc::new(Self::describe(controller))));
             }

@@ -33,6 +33,11 @@ pub trait Platform: Send + Sync {
         None
     }
 
+    /// Makes its GPUs those from this ordinal on. No engine has been made yet.
+    fn move_to_gpu(&self, _first: u32) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether one engine lasts through all epochs. If not, each epoch has a new one.
     fn keeps_engine(&self) -> bool;
 

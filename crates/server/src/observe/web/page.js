@@ -10,6 +10,7 @@ let history = [];
 const time = (status) => status.controller.seconds;
 const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 const count = (number) => Math.round(number).toLocaleString("en");
+const date = (seconds) => new Date(seconds * 1000).toLocaleString("sv");
 const percent = (share) => `${Math.round(share * 100)}%`;
 
 function size(bytes) {
@@ -97,7 +98,8 @@ function workerRow(worker, index) {
   const devices = worker.device_ids;
   const busy = rates((status) => status.workers[index].busy_seconds);
   const memory = levels((status) => status.workers[index].bytes_in_use);
-  const state = worker.stalled ? "stalled" : worker.state;
+  const state = worker.stalled ? "stalled" : worker.notice ? "draining" : worker.state;
+  const notes = [worker.stalled, worker.notice].filter(Boolean);
   const limit = worker.bytes_limit ? ` of ${size(worker.bytes_limit)}` : "";
   return [
     worker.id,
@@ -111,8 +113,16 @@ function workerRow(worker, index) {
     worker.queued,
     size(worker.io.read.raw_bytes),
     size(worker.io.write.raw_bytes),
-    [worker.running, ...(worker.stalled ? [element("div", "stall", worker.stalled)] : [])],
+    [worker.running, ...notes.map((note) => element("div", "stall", note))],
   ];
+}
+
+function spareRow({ slot, host, pid, devices, seconds }) {
+  return [slot === null ? "any worker" : `worker ${slot}`, host, pid, devices, duration(seconds)];
+}
+
+function eventRow({ time, kind, message }) {
+  return [date(time), element("span", `state ${kind}`, kind), message];
 }
 
 function clientRow({ id, address, seconds, arrays, executables, queued, recovery }) {
@@ -134,7 +144,7 @@ function showHealth(text, state) {
   document.title = `byway: ${text}`;
 }
 
-function draw({ controller, workers, clients, failures, errors }) {
+function draw({ controller, workers, spares, clients, failures, errors, timeline }) {
   const up = workers.filter((worker) => worker.state === "up").length;
   showHealth(`${up} of ${workers.length} workers up`, up === workers.length ? "up" : "lost");
   document.getElementById("controller").textContent = [
@@ -155,9 +165,11 @@ function draw({ controller, workers, clients, failures, errors }) {
   );
 
   fill("workers", workers.map(workerRow), "No workers");
+  fill("spares", spares.map(spareRow), "No spares");
+  fill("timeline", timeline.map(eventRow), "Nothing has happened");
   fill("clients", clients.map(clientRow), "No clients");
   const recent = [...failures, ...errors].sort((a, b) => b.time - a.time);
-  const failureRow = (f) => [new Date(f.time * 1000).toLocaleString("sv"), f.count ?? 1, f.message];
+  const failureRow = (f) => [date(f.time), f.count ?? 1, f.message];
   fill("failures", recent.map(failureRow), "None");
 }
 

@@ -211,7 +211,15 @@ impl Harness {
         let ((sender, runs), (writer, reader)) = (mpsc::channel(), tokio::io::duplex(1 << 16));
         let platform = Arc::new(FakePlatform::new(kind, sender));
         let (worker, ip, topology) = (WorkerId(0), Ipv4Addr::LOCALHOST.into(), Topology::new([2]));
-        let welcome = Welcome { worker, topology, epoch: Epoch(0), ip, silence_timeout: TIMEOUT };
+        let welcome = Welcome {
+            worker,
+            topology,
+            epoch: Epoch(0),
+            ip,
+            silence_timeout: TIMEOUT,
+            first_gpu: None,
+            predecessor: None,
+        };
         let options = Options {
             snapshot_memory: u64::MAX,
             failure_domain: None,
@@ -220,6 +228,9 @@ impl Harness {
             advertise: None,
             slot: None,
             former_slot: None,
+            is_spare: false,
+            takes_any_gpus: false,
+            supervisor: None,
             memory,
             join_timeout: TIMEOUT,
             on_join: drop,

@@ -1,0 +1,90 @@
+//! What a drain needs of recovery: who would survive it, and a snapshot that leaves nothing to replay.
+//!
+//! A script that deals with lost workers itself has no log and no snapshot. It is *lent* recovery
+//! from the moment that its work has run out until the successors are up.
+
+use byway_protocol::{Holder, SessionId, WorkerId};
+
+use super::pause::NEVER_REPLACED;
+use crate::{Controller, RecoveryMode};
+
+impl Controller {
+    /// Why a session would not survive if this worker's slot went to another process.
+    pub(crate) fn why_not_move(&self, session: SessionId, worker: WorkerId) -> Option<String> {
+        let (config, own) = (self.config.recovery, self.recoveries.get(&session));
+        let notice = &self.notices.workers[&worker];
+        let incarnation = self.slots()[worker.index()].incarnation;
+        let is_overdue = notice.ready_since.is_some_and(|at| self.now - at >= self.drain_timeout());
+        let why = if config.mode == RecoveryMode::Off {
+            "recovery is off"
+        } else if config.timeout.is_none() {
+            NEVER_REPLACED
+        } else if let Some(obstacle) = own.and_then(|own| own.snapshots.obstacle.as_ref()) {
+            obstacle
+        } else if config.mode == RecoveryMode::Exact
+            && self.sessions[&session].ran_python.get(&worker) == Some(&incarnation)
+        {
+            "colocated Python may have kept state on that worker"
+        } else if !self.can_replay(session) && (is_overdue || notice.told.contains(&session)) {
+            "it deals with lost workers itself, and no snapshot of it could be taken"
+        } else {
+            return None;
+        };
+        Some(why.into())
+    }
+
+    pub(crate) fn is_any_session_paused(&self) -> bool {
+        self.recoveries.values().any(|own| own.pause.is_some())
+    }
+
+    pub(crate) fn can_all_sessions_replay(&self) -> bool {
+        self.sessions.keys().all(|&session| self.can_replay(session))
+    }
+
+    /// Has all that a session holds kept and mirrored. Returns whether that is so by now.
+    pub(crate) fn snapshot_for_drain(&mut self, session: SessionId) -> bool {
+        if !self.recoveries.contains_key(&session) {
+            if self.sessions[&session].unfinished > 0 {
+                return false;
+            }
+            self.start_recovery(session);
+            let (now, own) = (self.now, self.own(session));
+            own.is_lent = true;
+            own.snapshots.note_ops(0, now);
+            self.drains.has_lent_recovery = true;
+        }
+        let own = &self.recoveries[&session];
+        if !own.gate.is_idle() || !own.jobs.is_empty() {
+            return false;
+        }
+        self.begin_last_snapshot(session);
+        self.recoveries[&session].snapshots.is_current()
+    }
+
+    /// Whether each share that these workers hold is also held by another.
+    pub(crate) fn snapshots_outlive(&self, workers: &[WorkerId]) -> bool {
+        let stays = |holder: &Holder| !matches!(holder, Holder::Worker(w) if workers.contains(w));
+        let mut kept = self.recoveries.values().flat_map(|own| own.kept.values());
+        kept.all(|kept| self.holders(kept).values().all(|holders| holders.iter().any(stays)))
+    }
+
+    /// A session that waits for a worker which is not being moved gets its error now.
+    pub(crate) fn end_lent_recoveries(&mut self) {
+        if !self.drains.has_lent_recovery || !self.drains.moving.is_empty() {
+            return;
+        }
+        let is_whole = self.membership.up == self.workers.len();
+        let over = self.recoveries.iter().filter(|(_, own)| own.pause.is_none() || !is_whole);
+        let over = over.filter(|(_, own)| own.is_lent).map(|(&session, _)| session);
+        for session in Vec::from_iter(over) {
+            self.own(session).is_lent = false;
+            self.disable_recovery(session);
+        }
+        self.drains.has_lent_recovery = self.recoveries.values().any(|own| own.is_lent);
+    }
+
+    /// A log that began late is of use only with a snapshot.
+    fn can_replay(&self, session: SessionId) -> bool {
+        self.recoveries.get(&session).is_some_and(|own| !own.is_lent || own.snapshots.count > 0)
+    }
+}
