@@ -265,6 +265,13 @@ def test_a_deadline_turns_a_stall_into_an_error_and_replacements_have_a_limit():
         x = jax.device_put(np.zeros(2, np.float32), on(0, 1))
         with pytest.raises(Lost, match="jit_spin.*workers 0, 1.*--launch-deadline"):
             spin(x, 1 << 30).block_until_ready()
+        one = jax.device_put(np.float32(1), jax.devices()[1])
+        hang = jax.jit(lambda x: jax.lax.while_loop(lambda v: v > 0, jnp.cos, x))
+        with pytest.raises(Lost, match="jit__lambda.*worker 1.*--launch-deadline"):
+            hang(one).block_until_ready()
+        with pytest.raises(Lost, match="jit_step.*still running jit__lambda.*--launch-deadline"):
+            step(x).block_until_ready()
+        assert np.asarray(one) == 1
         send(cluster, 1, signal.SIGKILL)
         eventually(lambda: cluster.status()["workers"][1]["state"] == "lost")
         # pathwaysutils probes a slice like this, and guards only the wait.

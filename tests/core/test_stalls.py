@@ -188,7 +188,8 @@ def test_colocated_python_may_take_long_while_it_writes_and_fails_if_it_hangs(cl
         return x
 
     def read(x):
-        time.sleep(1000 * float(x.addressable_data(0)[0]))
+        while x.addressable_data(0)[0] and not (folder / "mounted").exists():
+            time.sleep(0.1)
         return x
 
     def colocated(function):
@@ -204,3 +205,7 @@ def test_colocated_python_may_take_long_while_it_writes_and_fails_if_it_hangs(cl
     with pytest.raises(Failed, match=r"read.* for worker 2, which is past --launch-deadline"):
         colocated(read)(spread(0, 0, 1)).block_until_ready()
     assert replaced(cluster, before) == []
+    eventually(lambda: "has not returned" in str(each(cluster, "stalled")[2]))
+    (folder / "mounted").touch()
+    eventually(lambda: not any(each(cluster, "stalled")))
+    assert colocated(read)(spread(0, 0, 0)).tolist() == [0, 0, 0]

@@ -5,11 +5,11 @@
 //! go on holding its workers. They are then replaced if no session loses by that, and if one would,
 //! the launches behind it fail in their turn.
 
-use byway_protocol::{Code, Error, OpId, WorkerId, name_workers};
+use byway_protocol::{Code, Error, FIRST_PREFETCH_STREAM, OpId, WorkerId, name_workers};
 
 use super::diagnosis::{Cause, Stall};
 use super::is_launch;
-use crate::ops::Kind;
+use crate::ops::{Kind, Op};
 use crate::recovery::Replacement;
 use crate::{Controller, Incarnation};
 
@@ -63,6 +63,7 @@ impl Controller {
                 if is_withheld {
                     self.give_up(session, &message);
                 }
+                self.note_lingering(id, &stall.workers);
                 self.fail(id, Error::new(Code::Aborted, message));
                 (has_failed && !is_early).then_some((id, stall.workers))
             }
@@ -101,6 +102,25 @@ impl Controller {
                 }
             }
         }
+    }
+
+    /// A thread cannot be stopped, and the later calls of the same lane wait for it.
+    fn note_lingering(&mut self, id: OpId, workers: &[WorkerId]) {
+        let Some(Op {
+            kind: Kind::Feature { lane: Some(..FIRST_PREFETCH_STREAM), .. },
+            label,
+            session,
+            ..
+        }) = self.ops.live.get(&id)
+        else {
+            return;
+        };
+        let message = format!(
+            "{label} of client {session} has failed for --launch-deadline, and has not returned"
+        );
+        self.stalls
+            .lingering
+            .extend(workers.iter().map(|&w| ((w, id), (*session, message.clone()))));
     }
 
     /// Its supervisor ends the process. One without a supervisor starts afresh by itself.

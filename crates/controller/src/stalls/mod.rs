@@ -12,7 +12,7 @@ mod stragglers;
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use byway_protocol::{Command, OpId, Phase, Progress, WorkerId};
+use byway_protocol::{Command, OpId, Phase, Progress, SessionId, WorkerId};
 use rustc_hash::FxHashMap;
 
 use self::diagnosis::Cause;
@@ -25,6 +25,8 @@ pub struct Stalls {
     watches: BTreeMap<OpId, Watch>,
     /// Since when each launch has waited behind one that has failed and does not end.
     held_up: FxHashMap<OpId, Instant>,
+    /// The tasks that have failed for the deadline and still hold their lanes on a worker.
+    lingering: BTreeMap<(WorkerId, OpId), (SessionId, String)>,
     /// For each worker, when it was asked each question that it has not answered, oldest first.
     questions: FxHashMap<WorkerId, Vec<Instant>>,
     stragglers: stragglers::Stragglers,
@@ -56,6 +58,7 @@ impl Stalls {
     /// A new process in the slot owes nothing to the last.
     pub fn forget(&mut self, worker: WorkerId) {
         self.questions.remove(&worker);
+        self.lingering.retain(|&(on, _), _| on != worker);
         self.stragglers.forget(worker);
     }
 }
@@ -78,6 +81,10 @@ impl Controller {
             }
         }
         self.fail_held_up(&hung);
+        self.stalls.lingering.retain(|_, (session, _)| self.sessions.contains_key(session));
+        for ((worker, _), (_, message)) in &self.stalls.lingering {
+            self.membership.slots[worker.index()].stall.get_or_insert(message.clone());
+        }
         self.ask_for_progress();
         self.review_stragglers();
     }
@@ -87,6 +94,7 @@ impl Controller {
         let questions = self.stalls.questions.get_mut(&worker).filter(|open| !open.is_empty());
         let Some(asked) = questions.map(|open| open.remove(0)) else { return };
         let all = FxHashMap::from_iter(all.into_iter().map(|one| (one.op, (one.phase, one.steps))));
+        self.stalls.lingering.retain(|(on, id), _| *on != worker || all.contains_key(id));
         for (id, watch) in &mut self.stalls.watches {
             let own = watch.workers.get_mut(&worker).filter(|own| own.first_seen < asked);
             let Some(own) = own else { continue };
@@ -185,7 +193,8 @@ impl Controller {
     }
 
     fn ask_for_progress(&mut self) {
-        let mut launches = BTreeMap::<WorkerId, Option<(OpId, u64)>>::new();
+        let mut launches =
+            BTreeMap::from_iter(self.stalls.lingering.keys().map(|key| (key.0, None)));
         for (&id, watch) in &self.stalls.watches {
             let Some(Stage::Sent { position, .. }) = self.ops.live.get(&id).map(|op| &op.stage)
             else {

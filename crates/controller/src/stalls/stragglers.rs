@@ -72,6 +72,10 @@ impl Controller {
             return;
         }
         self.stalls.stragglers.asked = Some((now, newest));
+        if self.sessions.is_empty() {
+            self.stalls.stragglers.streaks.clear();
+            self.membership.slots.iter_mut().for_each(|slot| slot.straggler = None);
+        }
         let is_busy = newest > position || self.workers.iter().any(|worker| worker.load > 0);
         if is_busy {
             self.send(self.up_workers().collect(), Command::LaunchTimes);

@@ -37,6 +37,8 @@ const MOST_REPORTED: usize = 1024;
 #[derive(Default)]
 pub struct Tasks {
     running: Mutex<FxHashMap<OpId, Running>>,
+    /// The cancelled tasks whose threads may not have returned.
+    cancelled: Mutex<Vec<(OpId, TaskProgress)>>,
     /// For each lane, the end of its newest task.
     lanes: Mutex<FxHashMap<(SessionId, u64), oneshot::Receiver<Before>>>,
 }
@@ -77,6 +79,9 @@ impl Tasks {
         let Some(running) = self.running.lock().remove(&op) else { return false };
         running.reporter.fail(error.clone());
         running.abort.abort();
+        let mut cancelled = self.cancelled.lock();
+        cancelled.retain(|(_, progress)| progress.is_shared());
+        cancelled.push((op, running.progress));
         true
     }
 
@@ -101,11 +106,14 @@ impl Tasks {
         }
     }
 
-    /// Of the oldest tasks that have their inputs.
+    /// Of the oldest tasks that have their inputs, also those that go on after they were cancelled.
     pub fn progress(&self) -> Vec<Progress> {
         let running = self.running.lock();
         let mut all =
             Vec::from_iter(running.iter().filter_map(|(&op, task)| task.progress.read(op)));
+        let cancelled = self.cancelled.lock();
+        let left = cancelled.iter().filter(|(_, progress)| progress.is_shared());
+        all.extend(left.filter_map(|(op, progress)| progress.read(*op)));
         all.sort_unstable_by_key(|task| task.op);
         all.truncate(MOST_REPORTED);
         all

@@ -50,6 +50,11 @@ impl TaskProgress {
         wait.await
     }
 
+    /// Whether anything else still has a clone, as a thread does that outlives its task.
+    pub(crate) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
     /// Gives nothing for a task that waits for its inputs.
     pub(crate) fn read(&self, op: OpId) -> Option<Progress> {
         let Inner { has_inputs, peer_waits, steps, counters } = &*self.0;
