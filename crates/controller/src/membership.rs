@@ -56,6 +56,8 @@ pub struct Slot {
     pub straggler: Option<crate::Straggler>,
     /// The heartbeats since anything came from it.
     pub(crate) silent_beats: u32,
+    /// How long it had been stuck, if it is being replaced for that.
+    pub(crate) stuck_for: std::time::Duration,
     address: Option<WorkerAddress>,
     /// Whether its process was a spare, and so may have frozen while it waited.
     was_spare: bool,
@@ -298,6 +300,7 @@ impl Controller {
         let error =
             Error { is_recoverable: true, ..Error::new(Code::DataLoss, message).on(worker) };
         let silence = self.config.heartbeat_interval() * slot.silent_beats.saturating_sub(1);
+        let silence = silence.max(std::mem::take(&mut slot.stuck_for));
         let was_up = std::mem::replace(&mut slot.state, WorkerState::Lost) == WorkerState::Up;
         (slot.loss, slot.port) = (Some(error.clone()), None);
         (slot.stall, slot.straggler) = (None, None);

@@ -83,6 +83,7 @@ fn only_the_worker_that_has_not_arrived_is_replaced() {
     // The survivors are slow to abort, which must not end the recovery.
     let late = pass(&mut cluster, 5, ONE_RUNS);
     assert_eq!((late.lost, late.failed, late.warnings), (vec![1], vec![], vec![]));
+    assert!(cluster.controller.recovery_status(session).lost_seconds > DEADLINE as f64);
 }
 
 #[test]

@@ -5,6 +5,8 @@
 //! go on holding its workers. They are then replaced if no session loses by that, and if one would,
 //! the launches behind it fail in their turn.
 
+use std::time::Duration;
+
 use byway_protocol::{Code, Error, FIRST_PREFETCH_STREAM, OpId, WorkerId, name_workers};
 
 use super::diagnosis::{Cause, Stall};
@@ -53,7 +55,10 @@ impl Controller {
                     self.fail(id, Error::new(Code::Aborted, message));
                 }
                 if is_launch || !is_again {
-                    stall.workers.iter().for_each(|&worker| self.replace(worker, &message));
+                    stall
+                        .workers
+                        .iter()
+                        .for_each(|&worker| self.replace(worker, stall.caused, &message));
                 }
                 None
             }
@@ -124,8 +129,10 @@ impl Controller {
     }
 
     /// Its supervisor ends the process. One without a supervisor starts afresh by itself.
-    fn replace(&mut self, worker: WorkerId, why: &str) {
-        let number = self.slots()[worker.index()].incarnation;
+    fn replace(&mut self, worker: WorkerId, stuck_for: Duration, why: &str) {
+        let slot = &mut self.membership.slots[worker.index()];
+        slot.stuck_for = stuck_for;
+        let number = slot.incarnation;
         self.lose(Incarnation { worker, number }, &format!("it was stuck: {why}"));
     }
 }
