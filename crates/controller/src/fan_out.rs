@@ -145,10 +145,7 @@ impl Controller {
                 continue;
             }
             // A request waits in no queue, so it may be overtaken.
-            if !matches!(
-                command,
-                Command::Request(..) | Command::Progress(_) | Command::LaunchTimes
-            ) {
+            if !matches!(command, Command::Request(..)) {
                 team.in_step &= !members;
             }
             direct.extend(own);
