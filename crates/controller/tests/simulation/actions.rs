@@ -1,22 +1,17 @@
 //! The server's driver: carries out the controller's actions, and hands it the workers' reports.
 
-use byway_controller::{Action, Event, RequestId, Response, TeamDelivery};
-use byway_protocol::{Command, OpId, Report, Result, SessionId, Work, WorkerId};
+use bytes::Bytes;
+use byway_controller::{
+    Action, Event, Incarnation, RecoveryMode, RequestId, Response, TeamDelivery,
+};
+use byway_protocol::{Command, ControllerRequest, Report, Result, SessionId, WorkerId};
 
-use crate::client::Client;
-use crate::fabric::{self, Value};
+use crate::client::{Client, GRANTED};
+use crate::fabric::Value;
 use crate::process::{Health, Message, Process};
 use crate::scenario::Defect;
 use crate::server::Waiter;
 use crate::world::World;
-
-/// A host buffer on its way to the workers.
-pub struct UploadPart {
-    op: OpId,
-    part: u32,
-    workers: Vec<WorkerId>,
-    value: Value,
-}
 
 impl World {
     pub fn poll(&mut self) -> bool {
@@ -28,28 +23,13 @@ impl World {
         self.check_stores();
         if has_acted {
             self.check_flushed();
+        }
+        if self.fabric.recovers {
+            self.review_refill();
+        } else if has_acted {
             self.clients.iter().for_each(|c| c.check_back_pressure(&self.server, &self.config));
         }
         has_acted
-    }
-
-    /// Sends one part of an upload, or has its client break off.
-    pub fn feed(&mut self) -> bool {
-        let Some(index) = self.fabric.rng.choice(0..self.feeding.len()) else { return false };
-        let UploadPart { op, part, workers, value } = self.feeding.swap_remove(index);
-        if self.fabric.draw_fault(op).is_err() {
-            self.server.handle(Event::UploadFailed(op, fabric::fault(op)));
-            return true;
-        }
-        let command = Command::Chunk { op, part, total: 0 };
-        let message = Message { command, payload: value, order: None, shared: None };
-        for worker in workers {
-            if let Some(process) = self.slots[worker.index()].as_mut().filter(|p| p.is_up) {
-                process.commands.send(message.clone());
-            }
-        }
-        self.server.handle(Event::PartSent(op));
-        true
     }
 
     /// Takes the next report that has been written, even if its worker has died since.
@@ -59,20 +39,68 @@ impl World {
         let from = process.id;
         process.heartbeats.note_report(&report, &mut self.fabric);
         self.note_answers(worker, &report);
-        let event = |report| Event::Report { from, report, payload: Default::default() };
+        let event = |report| Event::Report { from, report, payload: payload.clone() };
         match report {
             Report::Response(..) if self.fabric.defect == Some(Defect::IgnoredHeartbeats) => {}
             Report::Response(..) => self.server.handle(Event::Heard(from)),
-            Report::Offer(op, _) => {
-                self.fabric.counters.count("download checked");
-                self.server.model.check_download(op, &payload);
-                self.server.handle(Event::Heard(from));
-            }
+            Report::Offer(op, _) => self.take_offer(from, op, payload),
+            Report::Request(number, request) => self.take_request(from, number, request),
             Report::Ready(Err(_)) => self.expect_losses(vec![worker], event(report)),
             Report::Ready(Ok(_)) => self.bring_up(worker, event(report)),
             report => self.server.handle(event(report)),
         }
         true
+    }
+
+    /// Gives a client the outcome of one of its records.
+    pub fn resolve(&mut self, record: usize, outcome: Result<()>) {
+        if let (Err(error), true) = (&outcome, self.fabric.recovers) {
+            self.check_excuse(record, error);
+            let session = self.server.model.records[record].session;
+            self.server.handle(Event::ErrorShown(session, error.clone()));
+        }
+        self.server.model.resolve(record, outcome);
+    }
+
+    fn take_request(&mut self, from: Incarnation, number: u64, mut request: ControllerRequest) {
+        let answer = match &mut request {
+            ControllerRequest::Deposit(chunk, bytes) => self.deposit(*chunk, bytes.clone()),
+            ControllerRequest::Withdraw(chunk) => self.withdraw(*chunk),
+            ControllerRequest::Callback { site, .. } => {
+                site.take_if(|_| self.fabric.defect == Some(Defect::UnloggedCallbacks));
+                let (report, payload) = (Report::Request(number, request), Bytes::new());
+                return self.server.handle(Event::Report { from, report, payload });
+            }
+            other => panic!("no simulated worker asks for {other:?}"),
+        };
+        self.answer(from, number, answer);
+        self.server.handle(Event::Heard(from));
+    }
+
+    fn answer(&mut self, to: Incarnation, number: u64, answer: Result<Bytes>) {
+        if let Some(process) = self.slots[to.worker.index()].as_mut().filter(|p| p.id == to) {
+            let (command, payload) = (Command::Response(number, answer), Value::new());
+            process.commands.send(Message { command, payload, order: None, shared: None });
+        }
+    }
+
+    fn warn(&mut self, message: &str) {
+        if let Some((_, reason)) = message.split_once("not protected against a lost worker: ") {
+            return self.check_unprotected(reason);
+        }
+        if message.contains("goes on with the new one") {
+            let has_noise = self.clients.iter().any(|client| client.has_run_noise);
+            assert!(has_noise && self.config.recovery.mode == RecoveryMode::Loose, "{message}");
+        }
+        let situations = [
+            ("has waited", "launch reported as stalled"),
+            ("has recovered from", "recovery: complete"),
+            ("is protected again", "recovery: session protected again"),
+            ("goes on with the new one", "recovery: loose replay differs"),
+        ];
+        for (_, situation) in situations.iter().filter(|(text, _)| message.contains(text)) {
+            self.fabric.counters.count(situation);
+        }
     }
 
     fn carry_out(&mut self, action: Action) {
@@ -88,56 +116,62 @@ impl World {
             Action::Welcome(welcome) => self.welcome(welcome),
             Action::Membership(change) => self.note_change(change),
             Action::Respond(id, result) => self.respond(id, result),
-            Action::Feed(session, op, parts, _) => {
-                for ((handle, called), part) in parts.into_iter().zip(0..) {
-                    let buffer = self.server.host_buffers.remove(&(session, handle));
-                    let (workers, value) = buffer.expect("a host buffer was called for twice");
-                    assert_eq!(*called, workers, "a host buffer goes to the wrong workers");
-                    self.feeding.push(UploadPart { op, part, workers, value });
-                }
-            }
+            Action::Feed(session, op, parts, feed) => self.call_for((session, op), parts, feed),
             Action::Discard(session, handles) => {
                 for handle in handles {
                     let buffer = self.server.host_buffers.remove(&(session, handle));
                     buffer.expect("a host buffer was called for twice");
                 }
             }
-            Action::Warn(message) if message.contains("has waited") => {
-                self.fabric.counters.count("launch reported as stalled")
-            }
-            Action::Warn(_) => {}
-            Action::Answer(..)
-            | Action::Callback(..)
-            | Action::Forget(..)
-            | Action::Recovering(..) => panic!("nobody has asked for {action:?}"),
+            Action::Warn(message) => self.warn(&message),
+            _ if !self.fabric.recovers => panic!("nobody has asked for {action:?}"),
+            Action::Answer(to, number, answer) => self.answer(to, number, answer),
+            Action::Callback(queue, message) => self.deliver(queue, message),
+            Action::Forget(_, uploads, kept) => self.host_io.forget(&uploads, &kept),
+            Action::Recovering(session, true) => assert!(self.server.recovering.insert(session)),
+            Action::Recovering(session, false) => assert!(self.server.recovering.remove(&session)),
         }
     }
 
     fn respond(&mut self, id: RequestId, result: Result<Response>) {
         match self.server.waiters.remove(&id).expect("a request was answered twice") {
-            Waiter::Record(record) => self.server.model.resolve(record, result.map(drop)),
+            Waiter::Record(record) => self.resolve(record, result.map(drop)),
+            Waiter::Download(record) => self.end_download(record, result.map(drop)),
+            // A user may close a session that is held back by a recovery.
+            Waiter::Read(session) | Waiter::Grant(session)
+                if self.fabric.recovers && !self.client(session).is_open => {}
             Waiter::Plan(record) => {
                 let outcome = result.map(drop);
-                self.server.model.resolve(record, outcome.clone());
+                self.resolve(record, outcome.clone());
                 self.server.handle(Event::PlanFinished(id, outcome));
             }
             Waiter::Read(session) => {
                 assert_eq!(result, Ok(Response::Done));
                 self.fabric.counters.count("session resumed");
                 let ops = self.server.controller.session_size(session).ops;
-                assert!(4 * ops <= 3 * self.config.limits.session_ops, "resumed with {ops} ops");
+                let has_room = 4 * ops <= 3 * self.config.limits.session_ops;
+                assert!(has_room || self.fabric.recovers, "resumed with {ops} ops");
+                self.note_overfill(session, 1);
                 self.client(session).is_paused = false;
             }
             Waiter::Grant(session) => {
                 let Ok(Response::Count(launches @ 1..)) = result else { panic!("{result:?}") };
                 self.fabric.counters.count("session granted launches");
                 let ops = self.server.controller.session_size(session).ops;
-                assert!(ops < self.config.limits.session_ops, "a grant for a full session");
-                // It takes only a few, so that a short script asks often.
+                let has_room = ops < self.config.limits.session_ops;
+                assert!(has_room || self.fabric.recovers, "a grant for a full session");
+                self.note_overfill(session, GRANTED as usize);
                 let client = self.client(session);
-                (client.is_paused, client.granted) = (false, Some(launches.min(4)));
+                (client.is_paused, client.granted) = (false, Some(launches.min(GRANTED)));
             }
             Waiter::Join(applicant) => self.answer_join(applicant, result),
+        }
+    }
+
+    /// A full session is read on while one of its callbacks waits.
+    fn note_overfill(&mut self, session: SessionId, requests: usize) {
+        if self.calls.is_running_in(session) {
+            self.client(session).overfill += requests;
         }
     }
 
@@ -168,24 +202,25 @@ impl World {
     }
 
     fn observe(&mut self, workers: &[WorkerId], command: &Command) {
+        self.note_attempt(command);
+        let op = match command {
+            Command::Task(task) => Some(task.op),
+            Command::Launch(launch) => Some(launch.op),
+            _ => None,
+        };
+        workers.iter().for_each(|&worker| self.up_process(worker).unanswered.extend(op));
         let model = &mut self.server.model;
         match command {
-            Command::Task(task) => {
-                if matches!(task.work, Work::Transfer { .. }) {
-                    model.name_transfer(task.first_output, task.op);
-                }
-                model.record(task.op).is_sent = true;
-            }
             Command::Launch(launch) => {
                 let record = model.record(launch.op);
-                (record.is_sent, record.epoch) = (true, launch.epoch);
+                record.epoch = launch.epoch;
                 for &worker in workers {
                     let before = self.launched.insert((record.session, worker), launch.op);
                     assert!(before < Some(launch.op), "a session's launches changed their order");
                 }
                 self.note_launch(workers, launch.op);
             }
-            Command::Cancel(op, _) => model.record(*op).is_cancelled = true,
+            Command::Cancel(op, _) => _ = model.cancelled.insert(*op),
             Command::Request(..) => {
                 workers.iter().for_each(|&w| self.up_process(w).heartbeats.unanswered += 1)
             }
@@ -200,7 +235,7 @@ impl World {
                 && let Some((op, epoch)) = worker.launcher.rendezvous(&self.fabric)
                 && epoch < self.server.controller.oldest_epoch()
             {
-                let has_failed = self.server.model.record(op).is_cancelled;
+                let has_failed = self.server.model.cancelled.contains(&op);
                 assert!(has_failed, "the store of epoch {epoch} went too early");
             }
         }

@@ -6,8 +6,12 @@ use byway_array::DeviceList;
 use byway_controller::{Array, Config, Event, Executable, Request, Response};
 use byway_protocol::{Handle, OpId, Program, SessionId, ShardRef, Shards, WorkerId};
 
+use crate::callbacks::queue_of;
 use crate::fabric::{self, Fabric, Value};
 use crate::server::{Server, Waiter};
+
+/// A client takes only this many of the launches that it is granted, so that it asks often.
+pub const GRANTED: u64 = 4;
 
 pub struct Client {
     pub session: SessionId,
@@ -25,6 +29,13 @@ pub struct Client {
     /// The executable through which it runs a feature.
     pub plugin: Handle,
     pub deleted: Vec<Handle>,
+    pub has_interrupted: bool,
+    /// Whether it has turned recovery off.
+    pub has_opted_out: bool,
+    /// Whether it has launched a program that is not deterministic.
+    pub has_run_noise: bool,
+    /// How many requests it has been let make while its callbacks may have needed that.
+    pub overfill: usize,
     last_handle: u64,
     /// The newest op at its last interrupt.
     mark: OpId,
@@ -33,6 +44,7 @@ pub struct Client {
 /// A client, with all that it needs to make a request.
 pub struct Turn<'a> {
     pub client: &'a mut Client,
+    pub config: &'a Config,
     pub server: &'a mut Server,
     pub fabric: &'a mut Fabric,
     /// The device lists that the sessions like to use, so that their launches meet.
@@ -60,6 +72,10 @@ impl Client {
             programs: Vec::new(),
             plugin: Handle(0),
             deleted: Vec::new(),
+            has_interrupted: false,
+            has_opted_out: false,
+            has_run_noise: false,
+            overfill: 0,
             last_handle: 0,
             mark: OpId(0),
         }
@@ -90,6 +106,7 @@ impl Client {
 impl Turn<'_> {
     pub fn open(&mut self) {
         self.client.is_open = true;
+        self.server.handle(Event::OpenCallbackQueue(queue_of(self.client.session)));
         self.client.plugin = self.load(Executable::Plugin { donated: Vec::new() });
         if self.client.granted.is_some() {
             self.ask(Request::Paced);
@@ -111,10 +128,14 @@ impl Turn<'_> {
         }
         client.requests_left -= 1;
         client.granted = client.granted.map(|granted| granted - 1);
-        if self.fabric.rng.u8(..150) == 0 {
+        self.check_log();
+        let odds = if self.fabric.recovers { 300 } else { 60 };
+        if self.fabric.rng.u32(..odds * 5 / 2) == 0 {
             self.close()
-        } else if self.fabric.rng.u8(..60) == 0 {
+        } else if self.fabric.rng.u32(..odds) == 0 {
             self.interrupt()
+        } else if self.fabric.recovers && self.fabric.rng.u32(..4 * odds) == 0 {
+            self.opt_out()
         } else {
             self.request()
         };
@@ -127,11 +148,30 @@ impl Turn<'_> {
         true
     }
 
+    /// What a user may do about a script that waits for a recovery.
+    pub fn step_in(&mut self) {
+        match self.fabric.rng.u8(..3) {
+            0 => self.close(),
+            1 => self.interrupt(),
+            _ => self.opt_out(),
+        }
+    }
+
+    /// Lets go of all its arrays.
+    pub fn release(&mut self) {
+        let handles = self.client.arrays.drain(..).map(|(handle, _)| handle).collect();
+        self.ask(Request::Destruct(handles));
+    }
+
     pub fn close(&mut self) {
         let session = self.client.session;
+        if self.server.recovering.contains(&session) {
+            self.fabric.counters.count("recovery: session closed in a pause");
+        }
         let unfinished = self.server.model.records.iter_mut().filter(|r| r.outcome.is_none());
         unfinished.filter(|r| r.session == session).for_each(|record| record.is_orphan = true);
         self.server.handle(Event::CloseSession(session));
+        self.server.handle(Event::CloseCallbackQueue(queue_of(session)));
         self.client.arrays.clear();
         self.client.is_open = false;
     }
@@ -175,26 +215,42 @@ impl Turn<'_> {
         self.server.model.expect((self.client.session, op), workers, inputs, outputs)
     }
 
-    /// Like [`record`](Self::record), and waits for the op. A transfer is known by its result.
+    /// Like [`record`](Self::record), and waits for the op.
     pub fn expect(
         &mut self,
-        op: Option<OpId>,
+        op: OpId,
         workers: Vec<WorkerId>,
         inputs: Vec<ShardRef>,
         results: Vec<(Handle, Vec<Value>)>,
-    ) {
-        let wait = op.map_or_else(|| Request::Wait(vec![results[0].0]), Request::WaitForOp);
-        let record = self.record(op, workers, inputs, results);
-        self.server.request(self.client.session, wait, Waiter::Record(record));
+    ) -> usize {
+        let record = self.record(Some(op), workers, inputs, results);
+        self.server.request(self.client.session, Request::WaitForOp(op), Waiter::Record(record));
+        record
+    }
+
+    /// However long a script runs, its log outgrows the limit only by what it has been granted.
+    fn check_log(&mut self) {
+        let logged = self.server.controller.recovery_status(self.client.session).logged_ops;
+        let most = self.config.limits.logged_ops + GRANTED as usize + self.client.overfill;
+        assert!(logged <= most, "a log has {logged} entries");
+        if self.server.model.records.len() == 200 && most < 50 && logged > 0 {
+            self.fabric.counters.count("recovery: log bounded in a long run");
+        }
+    }
+
+    fn opt_out(&mut self) {
+        self.client.has_opted_out = true;
+        self.ask(Request::DisableRecovery);
     }
 
     /// Ctrl-C. What the workers have been sent is spared, unless it has outlived one already.
     fn interrupt(&mut self) {
         let Client { session, mark, .. } = *self.client;
         for record in self.server.model.records.iter_mut().filter(|r| r.session == session) {
-            let is_spared = record.is_sent && record.op.is_some_and(|op| op > mark);
+            let is_spared = !record.attempts.is_empty() && record.op.is_some_and(|op| op > mark);
             record.is_interrupted |= record.outcome.is_none() && !is_spared;
         }
+        self.client.has_interrupted = true;
         self.ask(Request::Interrupt(fabric::interrupted()));
         self.ask(Request::Mark);
         self.client.mark = self.server.controller.newest_op();

@@ -39,10 +39,12 @@ impl Heartbeats {
 impl World {
     /// Whether a fault is under way that only time can end.
     pub fn waits_for_time(&self) -> bool {
-        self.processes().any(|process| {
-            let is_stalled = process.worker.as_ref().is_some_and(|w| w.launcher.is_stalled());
-            is_stalled || process.health != Health::Running
-        })
+        self.waits_for_outage()
+            || self.calls.oldest().is_some()
+            || self.processes().any(|process| {
+                let is_stalled = process.worker.as_ref().is_some_and(|w| w.launcher.is_stalled());
+                is_stalled || process.health != Health::Running
+            })
     }
 
     /// Lets time pass, up to the next timer at most. Returns whether it could.
@@ -60,6 +62,9 @@ impl World {
             now -= (now - self.server.now) / 2;
         }
         (self.server.now, self.fabric.now) = (now, now);
+        self.review_timeouts();
+        let is_late = |since| now - since >= self.config.client_timeout;
+        self.server.has_waited_for_callback |= self.calls.oldest().is_some_and(is_late);
         let is_beat = now == self.next_beat;
         let mut silent = Vec::new();
         if is_beat {

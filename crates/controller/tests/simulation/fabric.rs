@@ -6,15 +6,19 @@ use std::hash::BuildHasher;
 use std::time::Instant;
 
 use byway_array::DeviceId;
-use byway_controller::Config;
+use byway_controller::{Config, RecoveryMode};
 use byway_protocol::{Code, Epoch, Error, OpId, ShardRef, Topology, WorkerId};
 use fastrand::Rng;
 use rustc_hash::FxBuildHasher;
 
 use crate::scenario::{Defect, HEARTBEAT_INTERVAL, Rates};
 
-/// The elements of one shard. All arrays have one dimension.
+/// The rows of one shard, each as one number. Arrays are only ever cut between rows.
 pub type Value = Vec<u64>;
+
+/// Each run of a program that is not deterministic sets one of these bits in its results, and all
+/// that is computed from those inherits it. The other bits are what the model predicts.
+pub const NOISE: u64 = 3;
 
 pub struct Fabric {
     pub rng: Rng,
@@ -24,6 +28,9 @@ pub struct Fabric {
     pub team_size: u32,
     /// Whether the controller ends a launch that hangs.
     pub has_deadline: bool,
+    pub recovers: bool,
+    /// The elements in a row. With many, uploads and downloads count as large.
+    pub width: usize,
     pub defect: Option<Defect>,
     pub rates: Rates,
     /// The collectives by their epoch and op.
@@ -34,6 +41,12 @@ pub struct Fabric {
     pub crashed: Vec<bool>,
     /// The pieces that tasks have asked each other for, once they have been sent.
     pub pieces: BTreeMap<(OpId, u64), Option<Value>>,
+    /// The same for the shares that are mirrored.
+    pub mirrored: BTreeMap<(OpId, u32), Option<Vec<Value>>>,
+    /// The ops that have had a fault of their own.
+    pub faulted: BTreeSet<OpId>,
+    /// For each run of a program that is not deterministic, the bit that it sets.
+    pub noise: BTreeMap<OpId, u64>,
     /// The shards that ops have made since the model last looked.
     pub made: Vec<(ShardRef, Value)>,
     /// The collectives that have failed on a worker after they could complete on the others.
@@ -57,8 +70,11 @@ pub struct Counters(BTreeMap<&'static str, u64>);
 impl Fabric {
     pub fn new(mut rng: Rng, config: &Config, defect: Option<Defect>, now: Instant) -> Self {
         let workers = config.workers as usize;
+        let recovers = config.recovery.mode != RecoveryMode::Off;
         Self {
-            rates: Rates::draw(&mut rng, defect),
+            rates: Rates::draw(&mut rng, recovers, defect),
+            recovers,
+            width: [1, 2048][rng.usize(..2)],
             rng,
             now,
             topology: Topology::new([]),
@@ -69,6 +85,9 @@ impl Fabric {
             usable_from: vec![Epoch(0); workers],
             crashed: vec![false; workers],
             pieces: BTreeMap::new(),
+            mirrored: BTreeMap::new(),
+            faulted: BTreeSet::new(),
+            noise: BTreeMap::new(),
             made: Vec::new(),
             split: BTreeSet::new(),
             successions: BTreeSet::new(),
@@ -78,6 +97,10 @@ impl Fabric {
 
     pub fn home(&self, device: DeviceId) -> WorkerId {
         self.topology.worker(device).unwrap()
+    }
+
+    pub fn bytes(&self, shard: &Value) -> u64 {
+        (shard.len() * self.width * size_of::<u64>()) as u64
     }
 
     /// The distinct workers of these devices, in rising order.
@@ -93,10 +116,16 @@ impl Fabric {
 
     /// Now and then, an op's own failure. Some look like an echo, as a glitch of the network does.
     pub fn draw_fault(&mut self, op: OpId) -> Result<(), Error> {
-        match self.rng.f64() < self.rates.op_fault {
-            true => Err(Error { secondary: self.rng.u8(..4) == 0, ..fault(op) }),
-            false => Ok(()),
+        if self.rng.f64() >= self.rates.op_fault {
+            return Ok(());
         }
+        self.faulted.insert(op);
+        Err(Error { secondary: self.rng.u8(..4) == 0, ..fault(op) })
+    }
+
+    /// The bit that this run of a program that is not deterministic sets on all its workers.
+    pub fn draw_noise(&mut self, op: OpId) -> u64 {
+        *self.noise.entry(op).or_insert_with(|| self.rng.u64(1..=2))
     }
 
     /// Now and then, the time before which a launch cannot end.
@@ -155,10 +184,19 @@ pub fn aborted() -> Error {
 
 /// A number that depends on all elements of these shards, and on their order.
 pub fn digest<'a>(salt: u64, shards: impl IntoIterator<Item = &'a Value>) -> u64 {
-    shards.into_iter().fold(salt, |digest, shard| FxBuildHasher.hash_one((digest, shard)))
+    let hash = |digest: u64, row: &u64| {
+        FxBuildHasher.hash_one((digest & !NOISE, row & !NOISE)) & !NOISE | (digest | row) & NOISE
+    };
+    shards.into_iter().flatten().fold(salt & !NOISE, hash)
+}
+
+/// What a collective makes of two digests, in either order.
+pub fn sum(a: u64, b: u64) -> u64 {
+    (a & !NOISE).wrapping_add(b & !NOISE) | (a | b) & NOISE
 }
 
 /// A shard of a result. It is the same on all devices if none is given.
 pub fn result(digest: u64, index: usize, device: Option<DeviceId>, len: usize) -> Value {
-    (0..len).map(|at| FxBuildHasher.hash_one((digest, index, device, at))).collect()
+    let row = |at| FxBuildHasher.hash_one((digest & !NOISE, index, device, at));
+    (0..len).map(|at| row(at) & !NOISE | digest & NOISE).collect()
 }

@@ -10,11 +10,15 @@ use std::time::Instant;
 
 use byway_protocol::{Epoch, Error, Launch, OpId, Program, Result, WorkerId};
 
+use crate::callbacks::Caller;
 use crate::fabric::{self, Fabric, Value};
+use crate::launches::Quirk;
 use crate::scenario::Defect;
 use crate::worker::{Input, Reporter, State, Table, read_all};
 
 pub struct Launcher {
+    /// Whether a launch has ended the process.
+    pub is_killed: bool,
     worker: WorkerId,
     queue: VecDeque<Job>,
     thread: Thread,
@@ -38,6 +42,7 @@ struct Job {
     epoch: Epoch,
     program: Arc<Program>,
     args: Vec<Input>,
+    caller: Caller,
 }
 
 enum Thread {
@@ -59,6 +64,7 @@ pub fn salt(program: &Program) -> u64 {
 impl Launcher {
     pub fn new(worker: WorkerId, epoch: Epoch) -> Self {
         Self {
+            is_killed: false,
             worker,
             queue: VecDeque::new(),
             thread: Thread::Idle,
@@ -104,7 +110,7 @@ impl Launcher {
         let results = program.signature.results.iter();
         let results = results.map(|result| (devices.clone(), result.spec.shape[0])).collect();
         let reporter = table.open(op, first_output, results);
-        let job = Job { reporter, position, epoch, program, args };
+        let job = Job { reporter, position, epoch, program, args, caller: Caller::default() };
         let may_swap =
             fabric.defect == Some(Defect::SwappedCollectives) && self.worker == WorkerId(0);
         let is_independent = job.is_collective() && read_all(&job.args, false).is_some();
@@ -197,22 +203,36 @@ impl Launcher {
         }
     }
 
-    fn start(&mut self, fabric: &mut Fabric, job: Job) -> bool {
-        let is_collective = job.is_collective();
-        let may_start = !is_collective || self.running.is_empty();
+    fn start(&mut self, fabric: &mut Fabric, mut job: Job) -> bool {
+        let (is_collective, has_callbacks) = (job.is_collective(), job.program.callbacks.is_some());
+        let may_start = !(is_collective || has_callbacks) || self.running.is_empty();
         let Some(args) = may_start.then(|| read_all(&job.args, true)).flatten() else {
             self.thread = Thread::Preparing(job);
             return false;
         };
-        let args = args.and_then(|args| fabric.draw_fault(job.reporter.op).map(|()| args));
+        let request = job.caller.request;
+        let called = match &args {
+            Ok(args) if request.is_some() || !job.reporter.is_answered() => {
+                job.call_back(self.worker, args)
+            }
+            _ => Some(Ok(())),
+        };
+        let Some(called) = called else {
+            let has_moved = job.caller.request != request;
+            self.thread = Thread::Preparing(job);
+            return has_moved;
+        };
+        let args =
+            called.and(args).and_then(|args| fabric.draw_fault(job.reporter.op).map(|()| args));
         match args {
             _ if job.reporter.is_answered() => self.give_up(&job, fabric::aborted()),
             Err(error) if is_collective || self.running.is_empty() => self.give_up(&job, error),
+            Ok(_) if Quirk::of(&job.program).kills(self.worker) => self.is_killed = true,
             Ok(args) if is_collective => self.enter(fabric, job, &args),
             args => {
                 job.overwrite(fabric);
                 let values = args.map(|args| {
-                    let digests = job.digests(&args);
+                    let digests = job.digests(fabric, &args);
                     job.results(|shard| digests[shard])
                 });
                 job.reporter.set(&values, State::Running);
@@ -239,8 +259,8 @@ impl Launcher {
         } else {
             let workers = fabric.homes(&job.program.source.devices);
             let is_intact = workers.iter().all(|w| fabric.usable_from[w.index()] <= self.epoch);
+            let own = job.digests(fabric, args).into_iter().fold(0, fabric::sum);
             let rendezvous = fabric.rendezvous.entry((self.epoch, op)).or_default();
-            let own = job.digests(args).into_iter().fold(0, u64::wrapping_add);
             rendezvous.digests.insert(self.worker, own);
             rendezvous.is_complete = is_intact && rendezvous.digests.len() == workers.len();
         }
@@ -257,7 +277,7 @@ impl Launcher {
         if notices && fabric.homes(&job.program.source.devices).iter().any(is_gone) {
             return Some(Err(fabric::broken_connection()));
         }
-        let total = rendezvous.digests.values().copied().fold(0, u64::wrapping_add);
+        let total = rendezvous.digests.values().copied().fold(0, fabric::sum);
         let outcome = rendezvous.is_complete.then(|| fabric.draw_fault(job.reporter.op))?;
         fabric.split.extend(outcome.is_err().then_some(job.reporter.op));
         Some(outcome.map(|()| job.results(|_| total)))
@@ -283,9 +303,21 @@ impl Job {
         self.program.signature.collective
     }
 
+    /// Gives the outcome of its callbacks, once they have all been answered or one has failed.
+    fn call_back(&mut self, worker: WorkerId, args: &[Vec<Value>]) -> Option<Result<()>> {
+        let Some(callbacks) = &self.program.callbacks else { return Some(Ok(())) };
+        let argument = fabric::digest(0, args.iter().flatten());
+        self.caller.advance(callbacks, &self.reporter, (worker, self.position), argument)
+    }
+
     /// For each local device, a digest of its arguments. A program has at least one.
-    fn digests(&self, args: &[Vec<Value>]) -> Vec<u64> {
-        let digest = |shard| fabric::digest(salt(&self.program), args.iter().map(|a| &a[shard]));
+    fn digests(&self, fabric: &mut Fabric, args: &[Vec<Value>]) -> Vec<u64> {
+        let is_noisy = Quirk::of(&self.program) == Quirk::Noisy;
+        let noise = if is_noisy { fabric.draw_noise(self.reporter.op) } else { 0 };
+        let digest = |shard| {
+            let inputs = args.iter().map(|arg: &Vec<Value>| &arg[shard]);
+            fabric::digest(salt(&self.program), inputs.chain([&self.caller.answers])) | noise
+        };
         (0..args[0].len()).map(digest).collect()
     }
 
@@ -305,8 +337,13 @@ impl Job {
     fn overwrite(&self, fabric: &mut Fabric) {
         let donated = self.program.signature.donated.iter().map(|&n| &self.args[n as usize]);
         for shard in donated.flatten().filter(|shard| Rc::strong_count(shard) == 1) {
+            let is_pinned = Rc::strong_count(&shard.memory) > 1;
+            if is_pinned && fabric.defect != Some(Defect::OverwrittenSnapshot) {
+                fabric.counters.count("recovery: pinned argument copied");
+                continue;
+            }
             fabric.counters.count("argument overwritten");
-            shard.state.replace(State::Settled(Ok(vec![0; shard.len])));
+            shard.memory.replace(State::Settled(Ok(vec![0; shard.len])));
         }
     }
 }

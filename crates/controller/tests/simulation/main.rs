@@ -3,16 +3,23 @@
 //! A seed decides everything, so a failure repeats with `make simulate SEEDS=<seed>..<seed + 1>`.
 
 mod actions;
+mod callbacks;
 mod client;
 mod clock;
+mod excuses;
 mod fabric;
+mod host_io;
 mod launcher;
+mod launches;
 mod membership;
 mod model;
+mod outages;
 mod process;
+mod replays;
 mod requests;
 mod scenario;
 mod server;
+mod shares;
 mod stalls;
 mod tasks;
 mod team;
@@ -20,13 +27,15 @@ mod worker;
 mod world;
 
 use std::ops::Range;
-use std::panic;
+use std::{panic, thread};
 
 use fabric::Counters;
 use scenario::Defect;
 use world::World;
 
 const QUICK_SEEDS: u64 = 300;
+
+const MOST_FINDINGS: usize = 500;
 
 /// What a healthy set of seeds must have come across, or it would prove little.
 const SITUATIONS: &[&str] = &[
@@ -72,12 +81,16 @@ const SITUATIONS: &[&str] = &[
 #[test]
 fn every_handle_ends_in_its_value_or_its_cause_and_nothing_hangs_or_leaks() {
     let seeds = seeds();
-    let mut total = Counters::default();
-    let mut check = |seed| match simulate(seed, None).map(|counters| total.add(counters)) {
-        Ok(()) => None,
-        Err(finding) => Some(format!("seed {seed}: {finding}")),
-    };
-    let findings: Vec<_> = seeds.clone().filter_map(&mut check).take(10).collect();
+    let threads = thread::available_parallelism().map_or(1, usize::from);
+    let share = |first| simulate_all(seeds.clone().skip(first).step_by(threads));
+    let (mut total, mut findings) = (Counters::default(), Vec::new());
+    thread::scope(|scope| {
+        for thread in Vec::from_iter((0..threads).map(|first| scope.spawn(move || share(first)))) {
+            let (counters, found) = thread.join().unwrap();
+            total.add(counters);
+            findings.extend(found);
+        }
+    });
     assert!(findings.is_empty(), "{}", findings.join("\n"));
     println!("{} seeds passed\n{total}", seeds.end - seeds.start);
     if seeds.end - seeds.start >= QUICK_SEEDS {
@@ -116,6 +129,21 @@ fn commands_that_are_left_behind_when_a_leader_fails_are_found() {
     assert_found(Defect::SkippedFlush, "commands left behind");
 }
 
+#[test]
+fn a_snapshot_that_a_donation_overwrites_is_found() {
+    assert_found(Defect::OverwrittenSnapshot, "a wrong value");
+}
+
+#[test]
+fn a_callback_that_a_replay_delivers_again_is_found() {
+    assert_found(Defect::UnloggedCallbacks, "an effect twice");
+}
+
+#[test]
+fn a_replay_that_contradicts_what_a_client_has_seen_is_found() {
+    assert_found(Defect::UncheckedDownloads, "a contradiction");
+}
+
 #[track_caller]
 fn assert_found(defect: Defect, kind: &str) {
     let finding = (0..QUICK_SEEDS).find_map(|seed| simulate(seed, Some(defect)).err());
@@ -128,6 +156,17 @@ fn seeds() -> Range<u64> {
     let number = |text: &str| text.parse().expect("BYWAY_SEEDS must be a range such as 0..100");
     let (start, end) = text.split_once("..").unwrap_or(("0", &text));
     number(start)..number(end)
+}
+
+/// Gives the counters of the seeds that pass, and stops at a few that do not.
+fn simulate_all(seeds: impl Iterator<Item = u64>) -> (Counters, Vec<String>) {
+    let mut total = Counters::default();
+    let check = |seed| match simulate(seed, None).map(|counters| total.add(counters)) {
+        Ok(()) => None,
+        Err(finding) => Some(format!("seed {seed}: {finding}")),
+    };
+    let findings = seeds.filter_map(check).take(MOST_FINDINGS).collect();
+    (total, findings)
 }
 
 /// A panic of the controller counts as a finding like any other.

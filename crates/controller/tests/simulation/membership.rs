@@ -42,10 +42,11 @@ impl World {
     pub fn supervise(&mut self, slot: WorkerId) -> bool {
         let Some(process) = &mut self.slots[slot.index()] else {
             let is_joining = self.server.waiters.values().any(|w| matches!(w, Waiter::Join(_)));
-            if !is_joining {
+            let is_due = !is_joining && !self.outages.is_delayed(slot, self.server.now);
+            if is_due {
                 self.start_for(slot);
             }
-            return !is_joining;
+            return is_due;
         };
         match process.health {
             Health::Suspended(until) if until <= self.server.now => {
@@ -68,11 +69,15 @@ impl World {
         }
         self.membership.faults += 1;
         let fabric = &mut self.fabric;
-        let (slot, kind) = (WorkerId(fabric.rng.u32(..self.config.workers)), fabric.rng.u8(..9));
+        let slot = WorkerId(fabric.rng.u32(..self.config.workers));
+        let kind = match std::mem::take(&mut self.outages.is_loss_due) {
+            true => 0,
+            false => fabric.rng.u8(..if fabric.recovers { 14 } else { 9 }),
+        };
         let is_running = |process: &&mut Process| process.health == Health::Running;
         let Some(process) = self.slots[slot.index()].as_mut().filter(is_running) else { return };
         match kind {
-            0..2 => {
+            0..2 | 9..12 => {
                 fabric.counters.count("worker crashed");
                 process.crash(fabric);
             }
@@ -90,6 +95,8 @@ impl World {
                 process.health = Health::Suspended(self.server.now + length);
             }
             6..8 => process.team.break_link(fabric),
+            12 => self.crash_domain(slot),
+            13 => self.evict(slot),
             _ => {
                 let slot = fabric.rng.bool().then(|| fabric.rng.u32(..=self.config.workers));
                 let engine = if fabric.rng.u8(..8) == 0 { "another" } else { ENGINE };
@@ -151,6 +158,7 @@ impl World {
         if dead.iter().any(|dead| dead.worker == worker) {
             self.fabric.counters.count("join: replacement before the loss");
         }
+        self.outages.note_joined(worker);
         self.slots[worker.index()] = Some(Process::new(id, registration, self.server.now));
     }
 
@@ -178,6 +186,7 @@ impl World {
         self.slots[worker.index()].as_mut().unwrap().is_up = true;
         self.membership.history.get_mut(&worker).unwrap().1 = true;
         self.server.model.end_loss(worker);
+        self.outages.note_up(worker);
         self.server.handle(ready);
     }
 
@@ -212,6 +221,7 @@ impl World {
                 assert_eq!((pid, was_up), (process.registration.pid, process.is_up));
                 assert_eq!((error.code, error.worker), (Code::DataLoss, Some(worker)));
                 self.server.model.begin_loss(worker, error);
+                self.begin_outage(&process);
                 self.end_lost(process);
             }
         }
@@ -228,10 +238,10 @@ impl World {
             counters.count("fan-out: leader lost with commands to pass on");
         }
         process.crash(&mut self.fabric);
-        let (from, payload) = (process.id, Default::default());
+        let from = process.id;
         let end = self.end_of(from, process.registration.pid);
         let report = process.reports.receive();
-        let report = report.map(|(report, _)| Event::Report { from, report, payload });
+        let report = report.map(|(report, payload)| Event::Report { from, report, payload });
         self.membership.late_events.extend(report.into_iter().chain([end]));
     }
 
@@ -254,8 +264,10 @@ impl World {
         self.poll();
         self.membership.last_pid += 1;
         let (id, local_ip) = (self.server.next_id(), Ipv4Addr::LOCALHOST.into());
+        // One that asks for no slot may come to move a slot to another domain.
+        let domain = slot.map_or_else(|| self.fabric.rng.u32(..), |slot| slot.0) % self.domains;
         let registration = Registration {
-            failure_domain: String::new(),
+            failure_domain: format!("domain-{domain}"),
             slot,
             former_slot: None,
             devices,

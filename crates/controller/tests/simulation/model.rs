@@ -1,20 +1,36 @@
 //! What must come out: the value of every shard, and the causes that may explain an error.
+//!
+//! It knows an op and a buffer by the ids that they had first, whatever a replay calls them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use byway_protocol::{BufferId, Code, Epoch, Error, OpId, Result, SessionId, ShardRef, WorkerId};
-use rustc_hash::FxHashMap;
+use byway_controller::Rerun;
+use byway_protocol::{
+    BufferId, Callbacks, Code, Epoch, Error, KeptId, OpId, Result, SessionId, ShardRef, WorkerId,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::fabric::{self, Fabric, Value};
+use crate::fabric::{self, Fabric, NOISE, Value};
+use crate::process::Process;
 
 #[derive(Default)]
 pub struct Model {
     /// Every op, and every wait for arrays, in the order of submission.
     pub records: Vec<Record>,
+    /// The ops whose workers have been told that they have failed.
+    pub cancelled: BTreeSet<OpId>,
+    /// For each buffer of a replay, the one whose value it must have.
+    pub originals: FxHashMap<BufferId, BufferId>,
+    /// The same for each kept buffer.
+    pub kept: FxHashMap<KeptId, BufferId>,
+    /// The ops that keep, mirror and restore, with their sessions.
+    own_ops: FxHashMap<OpId, SessionId>,
     losses: Vec<Loss>,
     values: FxHashMap<ShardRef, Value>,
-    made: BTreeSet<(BufferId, u32)>,
+    made: FxHashSet<ShardRef>,
+    /// The shards that have been made, under their original names.
+    known: FxHashSet<ShardRef>,
     producers: BTreeMap<BufferId, usize>,
     ops: BTreeMap<OpId, usize>,
 }
@@ -22,7 +38,7 @@ pub struct Model {
 #[derive(Debug, Default)]
 pub struct Record {
     pub session: SessionId,
-    /// A transfer's is known only once it has been sent, and a wait has none.
+    /// Its first attempt. A wait has none.
     pub op: Option<OpId>,
     /// The workers that it may need.
     pub workers: Vec<WorkerId>,
@@ -31,18 +47,33 @@ pub struct Record {
     pub outcome: Option<Result<()>>,
     /// Whether its session was closed before it ended.
     pub is_orphan: bool,
-    /// Whether a worker has been sent it.
-    pub is_sent: bool,
+    pub traits: Traits,
+    /// Those of its attempts that have been sent.
+    pub attempts: Vec<OpId>,
+    /// How many workers have been lost before they had answered it.
+    pub losses: u32,
+    /// How many of those a launch has killed.
+    pub kills: u32,
     /// Whether an interrupt of its session may have dropped it.
     pub is_interrupted: bool,
-    /// Whether the workers have been told that it has failed.
-    pub is_cancelled: bool,
     /// The epoch in which a launch was sent.
     pub epoch: Epoch,
     /// When a launch was first in line on any worker.
     pub first_in_line: Option<Instant>,
     /// Whether its deadline passed before it ended.
     pub is_overdue: bool,
+}
+
+/// What sets an op apart in a replay.
+#[derive(Debug, Default)]
+pub struct Traits {
+    /// Of a launch's program.
+    pub name: String,
+    pub callbacks: Option<Callbacks>,
+    pub has_side_effects: bool,
+    pub is_lethal: bool,
+    /// Of a feature's task.
+    pub rerun: Option<Rerun>,
 }
 
 struct Loss {
@@ -68,8 +99,27 @@ impl Model {
         &self.values[shard]
     }
 
-    pub fn knows(&self, buffer: BufferId) -> bool {
-        self.producers.contains_key(&buffer)
+    pub fn original(&self, buffer: BufferId) -> BufferId {
+        self.originals.get(&buffer).copied().unwrap_or(buffer)
+    }
+
+    /// The record of an op, unless no client has asked for that.
+    pub fn number(&self, op: OpId) -> Option<usize> {
+        self.ops.get(&op).copied()
+    }
+
+    pub fn session(&self, op: OpId) -> SessionId {
+        self.number(op).map_or_else(|| self.own_ops[&op], |number| self.records[number].session)
+    }
+
+    /// A record, and all that it was computed from.
+    pub fn lineage(&self, number: usize) -> Vec<&Record> {
+        let (mut due, mut found) = (BTreeSet::from([number]), Vec::new());
+        while let Some(record) = due.pop_last().map(|number| &self.records[number]) {
+            due.extend(record.inputs.iter().map(|shard| self.producers[&shard.buffer]));
+            found.push(record);
+        }
+        found
     }
 
     /// Returns the number of the new record.
@@ -93,9 +143,25 @@ impl Model {
         matches!(self.records[self.producers[&shard.buffer]].outcome, Some(Err(_)))
     }
 
-    pub fn name_transfer(&mut self, output: BufferId, op: OpId) {
-        self.records[self.producers[&output]].op = Some(op);
-        self.ops.insert(op, self.producers[&output]);
+    pub fn add_attempt(&mut self, number: usize, op: OpId, first_output: BufferId) {
+        let record = &mut self.records[number];
+        record.attempts.push(op);
+        self.ops.insert(op, number);
+        let outputs = BTreeSet::from_iter(record.outputs.iter().map(|shard| shard.buffer));
+        self.originals.extend((0..).map(|n| first_output.nth(n)).zip(outputs));
+    }
+
+    pub fn note_own_op(&mut self, op: OpId, session: SessionId) {
+        self.own_ops.insert(op, session);
+    }
+
+    /// Counts a loss against the ops that its process had not answered.
+    pub fn charge_loss(&mut self, lost: &Process) {
+        for op in &lost.unanswered {
+            let Some(record) = self.number(*op).map(|n| &mut self.records[n]) else { continue };
+            record.losses += 1;
+            record.kills += u32::from(lost.is_killed());
+        }
     }
 
     pub fn record(&mut self, op: OpId) -> &mut Record {
@@ -119,19 +185,23 @@ impl Model {
     }
 
     pub fn check_made(&mut self, shard: ShardRef, value: &Value) {
-        assert_eq!(value, self.value(&shard), "a wrong value in {shard:?}");
-        assert!(self.made.insert((shard.buffer, shard.device.0)), "{shard:?} was made twice");
+        let original = ShardRef { buffer: self.original(shard.buffer), ..shard };
+        assert!(self.predicts(&original, value), "a wrong value in {shard:?}");
+        assert!(self.made.insert(shard), "{shard:?} was made twice");
+        self.known.insert(original);
     }
 
-    pub fn check_download(&self, op: OpId, value: &Value) {
+    /// Returns the number of the download's record.
+    pub fn check_download(&self, op: OpId, value: &Value) -> usize {
         let shard = &self.records[self.ops[&op]].inputs[0];
-        assert_eq!(value, self.value(shard), "a wrong download of {shard:?}");
+        assert!(self.predicts(shard, value), "a wrong value in a download of {shard:?}");
+        self.ops[&op]
     }
 
     pub fn resolve(&mut self, number: usize, outcome: Result<()>) {
         let record = &self.records[number];
         let shards = if record.workers.is_empty() { &record.inputs } else { &record.outputs };
-        let exist = shards.iter().all(|shard| self.made.contains(&(shard.buffer, shard.device.0)));
+        let exist = shards.iter().all(|shard| self.known.contains(shard));
         assert!(exist || outcome.is_err(), "a success without its values: {record:?}");
         assert!(self.records[number].outcome.replace(outcome).is_none());
     }
@@ -153,6 +223,10 @@ impl Model {
             };
             fabric.counters.count(cause);
         }
+    }
+
+    fn predicts(&self, shard: &ShardRef, value: &Value) -> bool {
+        value.iter().map(|row| row & !NOISE).eq(self.value(shard).iter().copied())
     }
 
     fn own_cause(&self, fabric: &Fabric, number: usize, error: &Error) -> Option<&'static str> {

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use bytes::Bytes;
 use byway_controller::Incarnation;
-use byway_protocol::{Command, Members, Registration, Report};
+use byway_protocol::{Command, Members, OpId, Registration, Report};
 
 use crate::clock::Heartbeats;
 use crate::fabric::{Fabric, Value};
@@ -21,12 +22,14 @@ pub struct Process {
     /// Whether the controller has been told that it is ready.
     pub is_up: bool,
     pub commands: Connection<Message>,
-    pub reports: Connection<(Report, Value)>,
+    pub reports: Connection<(Report, Bytes)>,
     /// The `order` of each command that the controller has given it, until it is carried out.
     pub expected: VecDeque<u64>,
     pub team: Team,
     pub heartbeats: Heartbeats,
     pub launches: LaunchQueue,
+    /// The ops that it has been sent, and whose answers the server has not read.
+    pub unanswered: Vec<OpId>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -70,6 +73,7 @@ impl Process {
             team: Team::default(),
             heartbeats: Heartbeats::new(now),
             launches: LaunchQueue::default(),
+            unanswered: Vec::new(),
         }
     }
 
@@ -111,14 +115,19 @@ impl Process {
     pub fn work(&mut self, step: impl FnOnce(&mut Worker) -> bool) -> bool {
         let Some(worker) = &mut self.worker else { return false };
         let has_moved = step(worker);
-        for (report, payload) in worker.table.reports.take() {
+        for (report, payload) in worker.table.uplink.reports.take() {
             self.answer(report, payload);
         }
         has_moved
     }
 
     pub fn report(&mut self, report: Report) {
-        self.reports.send((report, Value::new()));
+        self.reports.send((report, Bytes::new()));
+    }
+
+    /// Whether a launch has killed it.
+    pub fn is_killed(&self) -> bool {
+        self.worker.as_ref().is_some_and(|worker| worker.launcher.is_killed)
     }
 
     /// Ends the process, which its peers can see.

@@ -3,22 +3,19 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use byway_array::{ArraySpec, DType, DeviceId, DeviceList, MemoryKind, Shape, Sharding, Tiling};
-use byway_controller::{Bodies, Executable, FeatureTask, Plan, Request, Response};
-use byway_protocol::{
-    Code, Execute, Handle, HostPart, Program, Regroup, ShardLayout, ShardRef, Shards, Signature,
-    Upload, XlaSource, encode,
-};
+use byway_controller::{Bodies, Effect, FeatureTask, Plan, Request, Rerun, Response};
+use byway_protocol::{Handle, HostPart, Regroup, ShardRef, Upload, encode};
 
 use crate::client::{Held, Turn};
-use crate::fabric::{self, Value};
-use crate::launcher::salt;
+use crate::fabric::{self, NOISE, Value};
 use crate::server::Waiter;
 use crate::tasks::{RingTask, predecessor, span};
 
 /// Assembling stops at shards of this length, or arrays would grow without end.
 const LONGEST: usize = 12;
+
+const MOST_ARRAYS: usize = 24;
 
 impl Turn<'_> {
     pub fn request(&mut self) {
@@ -32,6 +29,20 @@ impl Turn<'_> {
             self.delete(one.handle);
             return self.request();
         }
+        // A replay is checked against what the script has seen, so that must be enough.
+        if self.fabric.recovers && self.fabric.rng.u8(..8) == 0 {
+            let shard = self.fabric.rng.usize(..one.shards.len());
+            return self.download(one, shard);
+        }
+        if self.fabric.rng.f64() < self.fabric.rates.effect / 8. {
+            let reruns = [Rerun::WhileStored, Rerun::UnlessFinished, Rerun::Never];
+            let rerun = reruns[self.fabric.rng.usize(..3)];
+            return self.feature(&held, rerun);
+        }
+        // A long run would otherwise come to hold more than any script.
+        if held.len() > MOST_ARRAYS && self.fabric.recovers {
+            return self.delete(one.handle);
+        }
         match self.fabric.rng.u8(..100) {
             0..12 => {
                 let mesh = self.mesh();
@@ -42,7 +53,7 @@ impl Turn<'_> {
                 self.launch(one, &held, is_collective)
             }
             50..60 => self.reshard(one),
-            60..66 => self.feature(&held),
+            60..66 => self.feature(&held, Rerun::Always),
             66..71 => self.disassemble(one),
             71..75 => self.assemble(one, &held),
             75..79 => self.remap(one, &held),
@@ -69,7 +80,7 @@ impl Turn<'_> {
 
     fn upload(&mut self, devices: DeviceList) {
         let spec = self.random_spec(devices, LONGEST);
-        let whole: Value = (0..LONGEST).map(|_| self.fabric.rng.u64(..)).collect();
+        let whole: Value = (0..LONGEST).map(|_| self.fabric.rng.u64(..) & !NOISE).collect();
         let values = cut(&whole, &spec);
         let mut parts = BTreeMap::<&Value, Vec<DeviceId>>::new();
         for (value, &device) in values.iter().zip(spec.devices().iter()) {
@@ -85,116 +96,7 @@ impl Turn<'_> {
         let (result, workers) = (self.client.new_handles(1)[0], self.fabric.homes(spec.devices()));
         self.ask(Request::Upload(vec![Upload { result, spec, parts: host_parts }]));
         let op = self.server.controller.newest_op();
-        self.expect(Some(op), workers, Vec::new(), vec![(result, values)]);
-    }
-
-    fn launch(&mut self, first: &Held, held: &[Held], is_collective: bool) {
-        let devices = first.array.spec().devices();
-        let beside: Vec<_> = held.iter().filter(|h| h.array.spec().devices() == devices).collect();
-        let mut args = vec![first];
-        for _ in 0..self.fabric.rng.usize(..3) {
-            args.extend(self.fabric.rng.choice(&beside));
-        }
-        let (executable, program) = self.program(&args, is_collective && devices.len() > 1);
-        let signature = &program.signature;
-        if self.fabric.rng.u8(..30) == 0 {
-            self.launch_with_an_argument_too_many(executable, &args);
-        }
-        let (kept, consumed): (Vec<u32>, Vec<u32>) =
-            signature.donated.iter().partition(|_| self.fabric.rng.u8(..4) == 0);
-        // The client may leave the choice of the results' handles to the controller.
-        let named = if self.fabric.rng.bool() { signature.results.len() } else { 0 };
-        let mut run = self.run_of(executable, &args, named);
-        run.keep = kept.into_iter().map(|position| position as i32).collect();
-        let mut results = run.results.clone();
-        let Response::Started { op: Some(op), handles } = self.ask(Request::Execute(run)) else {
-            panic!("a launch has no op");
-        };
-        results.extend(handles.iter().flat_map(|new| &new.results).map(|(handle, _)| *handle));
-        assert_eq!(results.len(), signature.results.len());
-        let model = &self.server.model;
-        let digest = |n: usize| {
-            fabric::digest(salt(&program), args.iter().map(|a| model.value(&a.shards[n])))
-        };
-        let mut digests: Vec<u64> = (0..devices.len()).map(digest).collect();
-        if signature.collective {
-            digests = vec![digests.iter().copied().fold(0, u64::wrapping_add); devices.len()];
-        }
-        let result = |(index, handle): (usize, Handle)| {
-            let len = signature.results[index].spec.shape[0];
-            let value = |(&digest, &device)| {
-                let device = (index > 0 || !signature.collective).then_some(device);
-                fabric::result(digest, index, device, len)
-            };
-            (handle, digests.iter().zip(devices.iter()).map(value).collect())
-        };
-        let results = results.into_iter().enumerate().map(result).collect();
-        let inputs = args.iter().flat_map(|arg| arg.shards.clone()).collect();
-        self.expect(Some(op), self.fabric.homes(devices), inputs, results);
-        for handle in consumed.into_iter().map(|position| args[position as usize].handle) {
-            assert_eq!(self.ask(Request::IsDeleted(handle)), Response::Deleted(true));
-            self.client.arrays.retain(|array| array.0 != handle);
-            self.client.deleted.push(handle);
-        }
-    }
-
-    fn launch_with_an_argument_too_many(&mut self, executable: Handle, args: &[&Held]) {
-        let run = self.run_of(executable, &[args, &args[..1]].concat(), 0);
-        let refusal = self.server.request_now(self.client.session, Request::Execute(run));
-        assert_eq!(refusal.unwrap_err().code, Code::InvalidArgument);
-        self.fabric.counters.count("run refused");
-        for arg in args {
-            let is_deleted = self.ask(Request::IsDeleted(arg.handle));
-            assert_eq!(is_deleted, Response::Deleted(false), "a refused run took an argument");
-        }
-    }
-
-    fn run_of(&mut self, executable: Handle, args: &[&Held], results: usize) -> Execute {
-        Execute {
-            executable,
-            args: args.iter().map(|arg| arg.handle).collect(),
-            keep: Vec::new(),
-            results: self.client.new_handles(results),
-            wants_status: false,
-            status: None,
-            stream: 0,
-        }
-    }
-
-    /// A program that takes these arguments, and often one that has run before.
-    fn program(&mut self, args: &[&Held], collective: bool) -> (Handle, Arc<Program>) {
-        let devices = args[0].array.spec().devices().clone();
-        let layout =
-            |spec: &ArraySpec| ShardLayout { spec: spec.shard_spec().unwrap(), layout: None };
-        let parameters: Vec<_> = args.iter().map(|arg| layout(arg.array.spec())).collect();
-        let known = self.client.programs.iter().find(|(_, known)| {
-            let Signature { parameters: theirs, collective: waits, .. } = &known.signature;
-            known.source.devices == devices && *theirs == parameters && *waits == collective
-        });
-        if let Some(known) = known {
-            return known.clone();
-        }
-        let rng = &mut self.fabric.rng;
-        let result = |index| {
-            let tiles = if collective && index == 0 { 1 } else { devices.len() };
-            Arc::new(spec(devices.clone(), 2 * tiles, tiles))
-        };
-        let results: Vec<_> = (0..rng.usize(..=2)).map(result).collect();
-        let signature = Signature {
-            has_side_effects: false,
-            name: rng.u64(..).to_string(),
-            results: results.iter().map(|spec| layout(spec)).collect(),
-            donated: (0..args.len() as u32).filter(|_| rng.u8(..3) == 0).collect(),
-            parameters,
-            collective,
-            scratch_bytes: 0,
-        };
-        let (module, options) = (Bytes::new(), Bytes::new());
-        let source = XlaSource { digest: [0; 32], module, options, devices, replicas: 1 };
-        let program = Arc::new(Program { source, binary: None, signature, callbacks: None });
-        let handle = self.load(Executable::Xla(program.clone(), results.into()));
-        self.client.programs.push((handle, program.clone()));
-        (handle, program)
+        self.expect(op, workers, Vec::new(), vec![(result, values)]);
     }
 
     fn reshard(&mut self, from: &Held) {
@@ -208,38 +110,47 @@ impl Turn<'_> {
             true => Regroup::Copy(Some(mesh.clone()), None),
             false => Regroup::Reshard(vec![self.random_spec(mesh.clone(), whole.len())]),
         };
+        let newest = self.server.controller.newest_op();
         let handle = self.regroup(vec![from.handle], how, 1)[0];
-        let array = self.array(handle);
-        match array.shards() {
-            Shards::Whole(buffer) if !self.server.model.knows(*buffer) => {
-                let workers = self.fabric.homes(&[&old.devices()[..], &mesh].concat());
-                let values = cut(&whole, array.spec());
-                self.expect(None, workers, from.shards.clone(), vec![(handle, values)]);
-            }
-            _ => self.client.arrays.push((handle, from.shards.clone())),
+        let op = self.server.controller.newest_op();
+        if op == newest {
+            return self.client.arrays.push((handle, from.shards.clone()));
         }
+        let workers = self.fabric.homes(&[&old.devices()[..], &mesh].concat());
+        let values = vec![(handle, cut(&whole, self.array(handle).spec()))];
+        let record = self.record(Some(op), workers, from.shards.clone(), values);
+        let wait = Request::Wait(vec![handle]);
+        self.server.request(self.client.session, wait, Waiter::Record(record));
     }
 
-    fn feature(&mut self, held: &[Held]) {
+    /// A task that reads storage has no inputs, and one that writes it has no outputs.
+    fn feature(&mut self, held: &[Held], rerun: Rerun) {
         let (mesh, rng) = (self.mesh(), &mut self.fabric.rng.fork());
-        let inputs: Vec<_> = (0..rng.usize(..3)).filter_map(|_| rng.choice(held)).collect();
+        let inputs = if rerun == Rerun::WhileStored { 0 } else { rng.usize(..3) };
+        let outputs = if rerun == Rerun::UnlessFinished { 0 } else { rng.usize(..3) };
+        let inputs: Vec<_> = (0..inputs).filter_map(|_| rng.choice(held)).collect();
         let body: RingTask = (rng.u64(..), self.fabric.homes(&mesh));
         let bodies = match rng.bool() {
             true => Bodies::Shared(mesh.clone(), encode(&body)),
             false => Bodies::Each(body.1.iter().map(|&w| (w, encode(&body))).collect()),
         };
-        let output = Arc::new(spec(mesh.clone(), 2 * mesh.len(), mesh.len()));
+        let output = Arc::new(spec(mesh.clone(), [2 * mesh.len(), self.fabric.width], mesh.len()));
         let arrays: Vec<_> = inputs.iter().map(|input| input.array.clone()).collect();
         let (mut plan, args) = Plan::new(&arrays);
         plan.results = plan.task(FeatureTask {
-            rerun: byway_controller::Rerun::Always,
+            rerun,
             feature: "ring".into(),
             label: "ring".into(),
             bodies,
             inputs: args,
-            outputs: vec![output; rng.usize(..3)],
+            outputs: vec![output; outputs],
             lane: rng.bool().then(|| rng.u64(..2)),
         });
+        plan.effect = match rerun {
+            Rerun::UnlessFinished => Some(Effect::Save),
+            Rerun::Never => Some(Effect::Colocated),
+            Rerun::Always | Rerun::WhileStored => None,
+        };
         let run = self.run_of(self.client.plugin, &inputs, plan.results.len());
         let (handles, id) = (run.results.clone(), self.server.next_id());
         let started = self.ask(Request::ExecutePlan(run, Ok((Box::new(plan), id))));
@@ -255,6 +166,7 @@ impl Turn<'_> {
         let result = |(index, handle)| (handle, mesh.iter().map(|&d| value(index, d)).collect());
         let results = handles.into_iter().enumerate().map(result).collect();
         let record = self.record(Some(op), ring, inputs, results);
+        self.server.model.records[record].traits.rerun = Some(rerun);
         self.server.waiters.insert(id, Waiter::Plan(record));
     }
 
@@ -305,7 +217,8 @@ impl Turn<'_> {
                 picks.push(pick);
             }
         }
-        Some((spec(DeviceList::new(devices).ok()?, len * picks.len(), picks.len()), picks))
+        let shape = [len * picks.len(), self.fabric.width];
+        Some((spec(DeviceList::new(devices).ok()?, shape, picks.len()), picks))
     }
 
     fn download(&mut self, whole: &Held, shard: usize) {
@@ -313,7 +226,9 @@ impl Turn<'_> {
         let download = Request::Download { array: singles[shard], strides: None };
         let Response::Downloading { op, .. } = self.ask(download) else { panic!("no download") };
         let shard = whole.shards[shard];
-        self.expect(Some(op), vec![self.fabric.home(shard.device)], vec![shard], Vec::new());
+        let workers = vec![self.fabric.home(shard.device)];
+        let record = self.record(Some(op), workers, vec![shard], Vec::new());
+        self.server.request(self.client.session, Request::WaitForOp(op), Waiter::Download(record));
         self.ask(Request::Destruct(singles));
     }
 
@@ -358,15 +273,15 @@ impl Turn<'_> {
     fn random_spec(&mut self, devices: DeviceList, len: usize) -> ArraySpec {
         let divides = |tiles: &usize| len % tiles + devices.len() % tiles == 0;
         let tiles = self.fabric.rng.choice((1..=len).filter(divides).collect::<Vec<_>>()).unwrap();
-        spec(devices, len, tiles)
+        spec(devices, [len, self.fabric.width], tiles)
     }
 }
 
-fn spec(devices: DeviceList, len: usize, tiles: usize) -> ArraySpec {
+pub fn spec(devices: DeviceList, shape: [usize; 2], tiles: usize) -> ArraySpec {
     let assignment: Vec<u32> = (0..devices.len() as u32).collect();
-    let tiling = Tiling::grid(Shape::new(vec![tiles]).unwrap(), &assignment).unwrap();
+    let tiling = Tiling::grid(Shape::new(vec![tiles, 1]).unwrap(), &assignment).unwrap();
     let sharding = Sharding { devices, memory: MemoryKind::Device, tiling };
-    ArraySpec::new(DType::U64, Shape::new(vec![len]).unwrap(), sharding).unwrap()
+    ArraySpec::new(DType::U64, Shape::new(shape.to_vec()).unwrap(), sharding).unwrap()
 }
 
 fn cut(whole: &[u64], spec: &ArraySpec) -> Vec<Value> {

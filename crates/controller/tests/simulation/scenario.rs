@@ -2,13 +2,17 @@
 
 use std::time::Duration;
 
-use byway_controller::{Config, Limits};
+use byway_controller::{Config, Limits, RecoveryConfig, RecoveryMode};
 use fastrand::Rng;
 
 pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(400);
 
 /// How often the controller must look for silent workers and stalled launches.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(40);
+
+/// With this much memory and room in the log, a recovery has no right to miss either.
+pub const AMPLE_MEMORY: u64 = 1 << 30;
+pub const AMPLE_LOG: usize = 4096;
 
 /// A bug that a test puts into the simulated cluster, to show that the simulation finds it.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,6 +29,12 @@ pub enum Defect {
     RelayedTooSoon,
     /// The commands for a member that its leader no longer reaches are left for later.
     SkippedFlush,
+    /// A launch overwrites a donated shard although a snapshot has pinned its memory.
+    OverwrittenSnapshot,
+    /// The server does not say which launch a call comes from, so its answer is not logged.
+    UnloggedCallbacks,
+    /// The controller is not shown the bytes of downloads, so it cannot compare them.
+    UncheckedDownloads,
 }
 
 /// The chances of faults.
@@ -36,19 +46,43 @@ pub struct Rates {
     pub stall: f64,
     /// That in one step a worker fails, a connection breaks, or one worker too many starts.
     pub cluster_fault: f64,
+    /// That a worker crashes soon after an op of a replay has been sent.
+    pub aimed_loss: f64,
+    /// That a lost worker is replaced late or never.
+    pub late_replacement: f64,
+    /// That a launch or a task has an effect.
+    pub effect: f64,
+    /// That a launch is the one of its session that is not deterministic.
+    pub noise: f64,
+    /// That a launch is the one of its run that kills workers.
+    pub lethal: f64,
 }
 
 impl Rates {
-    pub fn draw(rng: &mut Rng, defect: Option<Defect>) -> Self {
+    pub fn draw(rng: &mut Rng, recovers: bool, defect: Option<Defect>) -> Self {
         // Faults would end most deadlocks that swapped collectives cause.
         if defect == Some(Defect::SwappedCollectives) {
             return Self::default();
         }
         let mut rate = |rates: [f64; 4]| rates[rng.usize(..4)];
+        if !recovers {
+            return Self {
+                op_fault: rate([0., 0.003, 0.01, 0.04]),
+                stall: rate([0., 0., 0.01, 0.04]),
+                cluster_fault: rate([0., 0.001, 0.003, 0.01]),
+                ..Self::default()
+            };
+        }
+        // Most runs lack each kind of fault, so that it cannot excuse an error there.
         Self {
-            op_fault: rate([0., 0.003, 0.01, 0.04]),
-            stall: rate([0., 0., 0.01, 0.04]),
-            cluster_fault: rate([0., 0.001, 0.003, 0.01]),
+            op_fault: rate([0., 0., 0., 0.005]),
+            stall: rate([0., 0., 0., 0.02]),
+            cluster_fault: rate([0., 0.001, 0.003, 0.006]),
+            aimed_loss: rate([0., 0., 0.01, 0.05]),
+            late_replacement: rate([0., 0., 0.2, 0.6]),
+            effect: rate([0., 0.1, 0.3, 0.6]),
+            noise: rate([0., 0., 0., 0.3]),
+            lethal: rate([0., 0., 0., 0.05]),
         }
     }
 }
@@ -59,13 +93,12 @@ pub fn draw_config(rng: &mut Rng, defect: Option<Defect>) -> Config {
         Some(Defect::ShortHeartbeatTimeout) => HEARTBEAT_TIMEOUT - HEARTBEAT_INTERVAL,
         _ => HEARTBEAT_TIMEOUT,
     };
-    // Deadlines are looked at with each heartbeat, so a wrong timeout would break them too.
-    let has_deadline = rng.bool() && defect.is_none();
+    let recovery = draw_recovery(rng, defect);
+    let recovers = recovery.mode != RecoveryMode::Off;
+    // The timer for deadlines takes its interval from the timeout, so a wrong one would shift it.
+    let has_deadline = rng.bool() && (!recovers || rng.bool()) && defect.is_none();
     Config {
-        recovery: byway_controller::RecoveryConfig {
-            mode: byway_controller::RecoveryMode::Off,
-            ..Default::default()
-        },
+        recovery,
         workers: rng.u32(1..=5),
         slices: None,
         team_size: [None, Some(2), Some(3), Some(5)][rng.usize(..4)],
@@ -76,8 +109,26 @@ pub fn draw_config(rng: &mut Rng, defect: Option<Defect>) -> Config {
         limits: Limits {
             session_ops: [2, 8, 1024][rng.usize(..3)],
             window_micros: [100, 30_000, 30_000][rng.usize(..3)],
-            ..Limits::default()
+            logged_ops: [8, 24, AMPLE_LOG, AMPLE_LOG][rng.usize(..4)],
+            snapshot_interval: Duration::from_millis([16, 40, 160][rng.usize(..3)]),
         },
         nonce: rng.u64(..),
     }
+}
+
+fn draw_recovery(rng: &mut Rng, defect: Option<Defect>) -> RecoveryConfig {
+    use Defect::*;
+    use RecoveryMode::*;
+    let mode = match defect {
+        Some(OverwrittenSnapshot | UnloggedCallbacks | UncheckedDownloads) => Exact,
+        Some(_) => Off,
+        None => [Off, Exact, Exact, Loose][rng.usize(..4)],
+    };
+    let timeout = match rng.u8(..20) {
+        0 => None,
+        1..6 => Some(rng.u32(2..12) * HEARTBEAT_INTERVAL),
+        _ => Some(Duration::from_secs(3600)),
+    };
+    let memory = if rng.u8(..4) == 0 { 1 << rng.u32(8..22) } else { AMPLE_MEMORY };
+    RecoveryConfig { mode, timeout, memory }
 }

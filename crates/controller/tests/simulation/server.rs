@@ -1,12 +1,14 @@
 //! What the server keeps around the controller: the time, and who waits for each response.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Instant;
 
-use byway_controller::{Action, Config, Controller, Event, Request, RequestId, Response};
+use byway_controller::{
+    Action, Config, Controller, Event, RecoveryMode, Request, RequestId, Response,
+};
 use byway_protocol::{Handle, Result, SessionId, WorkerId};
 
-use crate::fabric::Value;
+use crate::fabric::{NOISE, Value};
 use crate::membership::Applicant;
 use crate::model::Model;
 
@@ -17,6 +19,15 @@ pub struct Server {
     pub waiters: BTreeMap<RequestId, Waiter>,
     /// The host buffers that the controller has not called for, with the workers that need each.
     pub host_buffers: BTreeMap<(SessionId, Handle), (Vec<WorkerId>, Value)>,
+    /// The sessions that are in a pause.
+    pub recovering: BTreeSet<SessionId>,
+    /// Whether any session has been said to have lost its protection.
+    pub has_been_unprotected: bool,
+    /// Whether a client has been running callbacks for as long as its timeout.
+    pub has_waited_for_callback: bool,
+    /// For each session, the noise in the values that it has seen.
+    seen: BTreeMap<SessionId, u64>,
+    mode: RecoveryMode,
     /// The actions that came before an immediate response.
     earlier: VecDeque<Action>,
     last_request: u64,
@@ -27,6 +38,8 @@ pub enum Waiter {
     Record(usize),
     /// The same, for a run that must be finished afterwards.
     Plan(usize),
+    /// The same, for a download whose bytes the client must get.
+    Download(usize),
     Read(SessionId),
     Grant(SessionId),
     Join(Applicant),
@@ -35,6 +48,11 @@ pub enum Waiter {
 impl Server {
     pub fn new(config: Config, now: Instant) -> Self {
         Self {
+            mode: config.recovery.mode,
+            recovering: BTreeSet::new(),
+            has_been_unprotected: false,
+            has_waited_for_callback: false,
+            seen: BTreeMap::new(),
             controller: Controller::new(config, now),
             now,
             model: Model::default(),
@@ -51,6 +69,14 @@ impl Server {
 
     pub fn poll(&mut self) -> Option<Action> {
         self.earlier.pop_front().or_else(|| self.controller.poll())
+    }
+
+    /// Notes the noise in a value that a client is shown. All must come from the same run.
+    pub fn see(&mut self, session: SessionId, noise: u64) {
+        let seen = self.seen.entry(session).or_default();
+        *seen |= noise;
+        let agrees = *seen != NOISE || self.mode == RecoveryMode::Loose;
+        assert!(agrees, "a contradiction: client {session} has seen the values of two runs");
     }
 
     pub fn next_id(&mut self) -> RequestId {

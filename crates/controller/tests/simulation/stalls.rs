@@ -55,6 +55,7 @@ impl World {
         };
         for (position, slot) in self.slots[from.index()..].iter_mut().enumerate() {
             if let Some(process) = slot.as_mut().filter(|_| members >> position & 1 == 1) {
+                process.unanswered.retain(|other| other != op);
                 process.launches.ops.retain(|other| other != op);
                 process.launches.has_had_secondary_error |= is_secondary;
                 process.launches.update_first(&mut self.server.model, self.server.now);
@@ -76,7 +77,11 @@ impl World {
         let queues = self.slots.iter().flatten().map(|process| &process.launches);
         for (op, since) in queues.filter(|q| !q.has_had_secondary_error).filter_map(|q| q.first) {
             let waited = self.server.now - since;
-            let has_failed = matches!(self.server.model.record(op).outcome, Some(Err(_)));
+            // A recovery withholds the error, or the client has had an earlier attempt's outcome.
+            let has_failed = match self.fabric.recovers {
+                true => self.server.model.cancelled.contains(&op),
+                false => matches!(self.server.model.record(op).outcome, Some(Err(_))),
+            };
             assert!(
                 has_failed || waited < deadline + HEARTBEAT_INTERVAL,
                 "a missed deadline: op {op} has been first in line for {waited:?}"

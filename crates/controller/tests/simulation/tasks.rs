@@ -5,11 +5,11 @@ use std::rc::Rc;
 
 use byway_array::{DeviceId, Region};
 use byway_protocol::{
-    Build, Error, OpId, Origin, Report, Result, SessionId, Task, Work, WorkerId, decode,
+    Build, Error, OpId, Origin, Report, Result, SessionId, Work, WorkerId, decode, encode,
 };
 
 use crate::fabric::{self, Fabric, Value};
-use crate::worker::{Input, Reporter, Table, read_all};
+use crate::worker::{Input, Reporter, read_all};
 
 /// The body of a feature task: a salt, and its workers. Each passes a digest on to the next.
 pub type RingTask = (u64, Vec<WorkerId>);
@@ -47,18 +47,20 @@ impl Tasks {
         self.running.is_empty()
     }
 
-    pub fn push(&mut self, fabric: &Fabric, table: &mut Table, task: Task) {
-        let Task { op, session, inputs, first_output, outputs, work, .. } = task;
+    pub fn push(
+        &mut self,
+        reporter: Rc<Reporter>,
+        session: SessionId,
+        inputs: Vec<Input>,
+        work: Work,
+    ) {
+        let op = reporter.op;
         let lane = match work {
             Work::Feature { lane: Some(lane), .. } => Some((session, lane)),
             _ => None,
         };
         let before = lane.and_then(|lane| self.newest_in_lane.insert(lane, op));
         assert!(before < Some(op), "the tasks of a lane came out of order");
-        let outputs = outputs.iter().map(|o| (table.local(fabric, &o.devices), o.spec.shape[0]));
-        let outputs = outputs.collect();
-        let reporter = table.open(op, first_output, outputs);
-        let inputs = inputs.iter().map(|input| table.input(fabric, input)).collect();
         let chunks = BTreeMap::new();
         self.running.push(Running { reporter, lane, inputs, work, chunks, exchange: None });
     }
@@ -211,7 +213,7 @@ impl Running {
             Ok(values) => {
                 if let Work::Download { .. } = self.work {
                     let shard = exchange.inputs[0].first().expect("a shard was freed too early");
-                    self.reporter.report(Report::Offer(op, 0), shard.clone());
+                    self.reporter.uplink.report(Report::Offer(op, 0), encode(shard));
                 }
                 self.reporter.succeed(fabric, values);
             }

@@ -5,9 +5,10 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
+use bytes::Bytes;
 use byway_protocol::{Command, Lead, Members, OpId, Report, WorkerId};
 
-use crate::fabric::{Fabric, Value};
+use crate::fabric::Fabric;
 use crate::process::{Health, Message, Process};
 use crate::world::World;
 
@@ -109,7 +110,7 @@ impl Process {
     }
 
     /// Sends a worker's report. The end of a launch goes through the leader if the launch has.
-    pub fn answer(&mut self, report: Report, payload: Value) {
+    pub fn answer(&mut self, report: Report, payload: Bytes) {
         let (op, micros) = match report {
             Report::Done { op, micros } => (op, Some(micros)),
             Report::Failed(op, _) => (op, None),

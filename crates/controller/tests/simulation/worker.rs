@@ -7,30 +7,39 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use byway_array::DeviceId;
 use byway_protocol::{
-    BufferId, Command, Epoch, Error, OpId, Program, ProgramId, Report, Result, ShardRef, Shards,
-    WorkerId,
+    BufferId, Command, ControllerRequest, Epoch, Error, OpId, Program, ProgramId, Report, Result,
+    ShardRef, Shards, Task, Work, WorkerId,
 };
 
 use crate::fabric::{Fabric, Value};
 use crate::launcher::Launcher;
+use crate::shares::Shares;
 use crate::tasks::Tasks;
-
-/// The reports that the worker's process has yet to send, with their payloads.
-pub type Reports = Rc<RefCell<VecDeque<(Report, Value)>>>;
 
 pub struct Worker {
     pub table: Table,
     pub launcher: Launcher,
     pub tasks: Tasks,
+    pub shares: Shares,
     programs: BTreeMap<ProgramId, Arc<Program>>,
 }
 
 pub struct Table {
     pub worker: WorkerId,
-    pub reports: Reports,
+    pub uplink: Rc<Uplink>,
     pub buffers: BTreeMap<BufferId, Input>,
+}
+
+/// A worker's end of its connection to the controller.
+#[derive(Default)]
+pub struct Uplink {
+    /// The reports that its process has yet to send, with their payloads.
+    pub reports: RefCell<VecDeque<(Report, Bytes)>>,
+    responses: RefCell<BTreeMap<u64, Result<Bytes>>>,
+    last_request: Cell<u64>,
 }
 
 /// A worker's shards of one array. An op holds them from the arrival of its command.
@@ -39,8 +48,11 @@ pub type Input = Vec<Rc<Shard>>;
 pub struct Shard {
     pub name: ShardRef,
     pub len: usize,
-    pub state: RefCell<State>,
+    pub memory: Memory,
 }
+
+/// A share may hold it too, and outlive the shard.
+pub type Memory = Rc<RefCell<State>>;
 
 pub enum State {
     Pending,
@@ -53,8 +65,8 @@ pub enum State {
 pub struct Reporter {
     pub op: OpId,
     pub outputs: Vec<Vec<Output>>,
+    pub uplink: Rc<Uplink>,
     answered: Cell<bool>,
-    reports: Reports,
 }
 
 pub struct Output {
@@ -66,9 +78,10 @@ pub struct Output {
 impl Worker {
     pub fn new(worker: WorkerId, epoch: Epoch) -> Self {
         Self {
-            table: Table { worker, reports: Reports::default(), buffers: BTreeMap::new() },
+            table: Table { worker, uplink: Rc::default(), buffers: BTreeMap::new() },
             launcher: Launcher::new(worker, epoch),
             tasks: Tasks::new(worker),
+            shares: Shares::default(),
             programs: BTreeMap::new(),
         }
     }
@@ -82,7 +95,12 @@ impl Worker {
                 let program = self.programs.get(&launch.program).expect("an unknown program");
                 self.launcher.push(fabric, table, program.clone(), launch);
             }
-            Command::Task(task) => self.tasks.push(fabric, table, *task),
+            Command::Task(task) => self.start_task(fabric, *task),
+            Command::Forget(ids) => self.shares.forget(&ids),
+            Command::Response(number, response) => {
+                let earlier = table.uplink.responses.borrow_mut().insert(number, response);
+                assert!(earlier.is_none(), "a worker's request was answered twice");
+            }
             Command::Free(ids) => table.free(&ids),
             Command::Trim(id, gone) => {
                 fabric.counters.count("shards trimmed");
@@ -93,12 +111,13 @@ impl Worker {
             }
             Command::Cancel(op, error) => {
                 self.tasks.cancel(fabric, op, &error);
+                self.shares.cancel(op, &error);
                 self.launcher.cancel(op, &error);
             }
             Command::Resume { through, epoch } => self.launcher.resume(fabric, through, epoch),
             Command::Probe(number) => {
                 fabric.counters.count("probe answered");
-                table.reports.borrow_mut().push_back((Report::Alive(number), Value::new()));
+                table.uplink.report(Report::Alive(number), Bytes::new());
             }
             Command::Chunk { op, part, .. } => self.tasks.feed(op, part, payload),
             Command::PeerLost(_) | Command::EndSession(_) => {}
@@ -107,11 +126,41 @@ impl Worker {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.launcher.is_idle() && self.tasks.is_idle()
+        self.launcher.is_idle() && self.tasks.is_idle() && self.shares.is_idle()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.table.buffers.is_empty() && self.programs.is_empty()
+        self.table.buffers.is_empty() && self.programs.is_empty() && self.shares.is_empty()
+    }
+
+    fn start_task(&mut self, fabric: &Fabric, task: Task) {
+        let (table, Task { op, session, inputs, first_output, outputs, work, .. }) =
+            (&mut self.table, task);
+        let outputs = outputs.iter().map(|o| (table.local(fabric, &o.devices), o.spec.shape[0]));
+        let outputs = outputs.collect();
+        let reporter = table.open(op, first_output, outputs);
+        let inputs = inputs.iter().map(|input| table.input(fabric, input)).collect();
+        match work {
+            Work::Snapshot(work) => self.shares.push(reporter, session, inputs, work),
+            work => self.tasks.push(reporter, session, inputs, work),
+        }
+    }
+}
+
+impl Uplink {
+    pub fn report(&self, report: Report, payload: Bytes) {
+        self.reports.borrow_mut().push_back((report, payload));
+    }
+
+    /// Gives the number of the request.
+    pub fn ask(&self, request: ControllerRequest) -> u64 {
+        self.last_request.update(|last| last + 1);
+        self.report(Report::Request(self.last_request.get(), request), Bytes::new());
+        self.last_request.get()
+    }
+
+    pub fn take_response(&self, number: u64) -> Option<Result<Bytes>> {
+        self.responses.borrow_mut().remove(&number)
     }
 }
 
@@ -148,21 +197,27 @@ impl Table {
             let buffer = first.nth(n);
             let output = |device| {
                 let name = ShardRef { buffer, device };
-                let shard = Rc::new(Shard { name, len, state: State::Pending.into() });
+                let shard = Rc::new(Shard { name, len, memory: Rc::new(State::Pending.into()) });
                 self.buffers.entry(buffer).or_default().push(shard.clone());
                 Output { name, len, shard: Rc::downgrade(&shard) }
             };
             devices.into_iter().map(output).collect()
         };
         let outputs = outputs.into_iter().enumerate().map(create).collect();
-        Rc::new(Reporter { op, outputs, answered: false.into(), reports: self.reports.clone() })
+        Rc::new(Reporter { op, outputs, answered: false.into(), uplink: self.uplink.clone() })
     }
 }
 
 impl Shard {
     /// Its value or its error, unless a reader must still wait.
     pub fn read(&self, while_running: bool) -> Option<Result<Value>> {
-        match &*self.state.borrow() {
+        self.memory.borrow().read(while_running)
+    }
+}
+
+impl State {
+    pub fn read(&self, while_running: bool) -> Option<Result<Value>> {
+        match self {
             State::Settled(outcome) => Some(outcome.clone()),
             State::Running(outcome) if while_running => Some(outcome.clone()),
             State::Running(_) | State::Pending => None,
@@ -175,22 +230,23 @@ impl Reporter {
         self.answered.get()
     }
 
-    pub fn report(&self, report: Report, payload: Value) {
-        self.reports.borrow_mut().push_back((report, payload));
-    }
-
     pub fn fail(&self, error: Error) {
         if !self.answered.replace(true) {
-            self.report(Report::Failed(self.op, error.clone()), Value::new());
+            self.uplink.report(Report::Failed(self.op, error.clone()), Bytes::new());
             self.set(&Err(error), State::Settled);
         }
     }
 
     /// Ends the op with one value for each shard of `outputs`, in their order.
     pub fn succeed(&self, fabric: &mut Fabric, values: Vec<Value>) {
+        self.reply(fabric, values, Bytes::new());
+    }
+
+    /// Like [`succeed`](Self::succeed), with a reply for the controller.
+    pub fn reply(&self, fabric: &mut Fabric, values: Vec<Value>, reply: Bytes) {
         assert!(!self.answered.replace(true));
         let micros = [5, 500, 50_000][fabric.rng.usize(..3)];
-        self.report(Report::Done { op: self.op, micros }, Value::new());
+        self.uplink.report(Report::Done { op: self.op, micros }, reply);
         let names = self.outputs.iter().flatten().map(|output| output.name);
         fabric.made.extend(names.zip(values.iter().cloned()));
         self.set(&Ok(values), State::Settled);
@@ -200,7 +256,7 @@ impl Reporter {
         for (n, output) in self.outputs.iter().flatten().enumerate() {
             if let Some(shard) = output.shard.upgrade() {
                 shard
-                    .state
+                    .memory
                     .replace(state(values.as_ref().map(|v| v[n].clone()).map_err(Error::clone)));
             }
         }

@@ -1,0 +1,170 @@
+//! The errors that a recovering session may be given.
+//!
+//! An error of a loss must state a reason, and that reason must be true of this run. So a run whose
+//! losses can all be recovered from must show none of them to a client.
+
+use byway_controller::{RecoveryMode, Rerun};
+use byway_protocol::{Code, Error, WorkerId};
+
+use crate::client::Client;
+use crate::fabric;
+use crate::model::Record;
+use crate::scenario::{AMPLE_LOG, AMPLE_MEMORY};
+use crate::shares;
+use crate::world::World;
+
+const GIVEN_UP: &str = "\nbyway could not recover from this: ";
+
+/// The situation that an error is counted as, if it has a right to be.
+type Excuse = Option<&'static str>;
+
+struct Case<'a> {
+    world: &'a World,
+    client: &'a Client,
+    /// The record that has failed, and all that it was computed from.
+    lineage: Vec<&'a Record>,
+}
+
+impl World {
+    pub fn check_excuse(&mut self, number: usize, error: &Error) {
+        let record = &self.server.model.records[number];
+        let client = self.clients.iter().find(|client| client.session == record.session).unwrap();
+        let case = Case { world: self, client, lineage: self.server.model.lineage(number) };
+        let excuse = match error.message.rsplit_once(GIVEN_UP) {
+            _ if error.is_recoverable => client.has_opted_out.then_some("error: recovery disabled"),
+            Some((_, reason)) => case.for_giving_up(reason),
+            None if record.is_orphan && error.code == Code::Cancelled => Some("error: cancelled"),
+            None => case.for_failure(&error.message),
+        };
+        let Some(excuse) = excuse else {
+            panic!("an error without an excuse: {:?} in {record:?}", error.message)
+        };
+        self.fabric.counters.count(excuse);
+    }
+
+    /// Checks a warning that a session has lost its protection.
+    pub fn check_unprotected(&mut self, reason: &str) {
+        assert!(self.may_be_unprotected(reason), "unprotected without an excuse: {reason}");
+        self.fabric.counters.count("recovery: session unprotected");
+        self.server.has_been_unprotected = true;
+    }
+
+    fn may_be_unprotected(&self, reason: &str) -> bool {
+        let is_fault = |op| reason == &*fabric::fault(op).message;
+        if reason.contains("need the memory") || reason == &*shares::dropped().message {
+            self.outages.has_evicted
+        } else if reason.contains("does not fit --recovery-memory") {
+            self.config.recovery.memory < AMPLE_MEMORY
+        } else if reason.contains("more ops than the log holds") {
+            self.config.limits.logged_ops < AMPLE_LOG
+        } else {
+            self.fabric.faulted.iter().copied().any(is_fault)
+        }
+    }
+}
+
+impl Case<'_> {
+    fn for_giving_up(&self, reason: &str) -> Excuse {
+        let World { config, outages, server, .. } = self.world;
+        let is_exact = config.recovery.mode == RecoveryMode::Exact;
+        let is_colocated = self.any(|record| record.traits.rerun == Some(Rerun::Never));
+        let is_tight = config.recovery.memory < AMPLE_MEMORY;
+        let named = |slots: &std::collections::BTreeSet<WorkerId>| {
+            slots.iter().any(|slot| reason.starts_with(&format!("worker {slot} ")))
+        };
+        let excuses = [
+            ("--max-restarts is 0", config.recovery.timeout.is_none(), "given up: no restarts"),
+            ("is not replaced again", named(&outages.abandoned), "given up: no replacement"),
+            ("was not back within", named(&outages.timed_out), "given up: timeout"),
+            ("both copies", outages.has_had_double_loss, "given up: both copies lost"),
+            // The only copy of a result that cannot be made again was lost before it was mirrored.
+            ("both copies", is_colocated || is_tight, "given up: source lost"),
+            ("both copies", outages.has_evicted, "given up: unprotected"),
+            ("has no snapshot, since", server.has_been_unprotected, "given up: unprotected"),
+            ("is in no snapshot", server.has_been_unprotected, "given up: unprotected"),
+            ("not fit --recovery-memory", is_tight, "given up: memory"),
+            ("more losses came", outages.losses > 5, "given up: too many losses"),
+            ("at each of 5 tries", self.any(|r| r.losses >= 5), "given up: too many losses"),
+            ("Ctrl-C ended the wait", self.client.has_interrupted, "given up: Ctrl-C"),
+            ("deals with lost workers itself", self.client.has_opted_out, "given up: disabled"),
+            ("gave another value", self.client.has_run_noise, "given up: another value"),
+            ("may have kept state", is_colocated && is_exact, "given up: colocated state"),
+            ("runs only once", is_colocated, "given up: colocated results"),
+            (
+                "kernel with a side effect",
+                is_exact && self.any(|record| record.traits.has_side_effects),
+                "given up: side effect",
+            ),
+        ];
+        let found = excuses.iter().find(|(text, is_true, _)| *is_true && reason.contains(text));
+        let in_replay = || self.for_failure(reason).map(|_| "given up: failure in the replay");
+        found.map(|excuse| excuse.2).or_else(in_replay)
+    }
+
+    /// For an error that is no loss.
+    fn for_failure(&self, message: &str) -> Excuse {
+        let World { config, fabric, server, outages, .. } = self.world;
+        let (session, is) = (self.client.session, |error: Error| *error.message == *message);
+        let faults = || fabric.faulted.iter().filter(|&&op| server.model.session(op) == session);
+        let is_ours = |op| match server.model.number(op) {
+            Some(number) => self.any(|record| std::ptr::eq(record, &server.model.records[number])),
+            None => true,
+        };
+        if faults().any(|&op| is(fabric::fault(op)) && is_ours(op)) {
+            return Some("error: fault");
+        }
+        if let Some((name, _)) = message.split_once(" has lost a worker at each of 3 tries") {
+            let culprit = self.lineage.iter().find(|record| record.traits.name == name)?;
+            return self.for_blame(culprit);
+        }
+        let has_deadline = config.launch_deadline.is_some();
+        // A collective that fails by itself may take the next one of its session with it.
+        let may_overtake = has_deadline
+            || self.client.has_interrupted
+            || self.client.has_opted_out
+            || self.client.has_run_noise
+            || server.has_waited_for_callback
+            || faults().next().is_some();
+        let excuses = [
+            (is(fabric::interrupted()) && self.client.has_interrupted, "error: interrupted"),
+            (message.ends_with("past --launch-deadline") && has_deadline, "error: deadline"),
+            (
+                (is(fabric::aborted()) || is(fabric::broken_connection())) && may_overtake,
+                "error: overtaken",
+            ),
+            (
+                message.contains("did not answer a callback") && server.has_waited_for_callback,
+                "error: callback timed out",
+            ),
+            (
+                is(shares::dropped())
+                    && (outages.has_evicted
+                        || server.has_been_unprotected
+                        || self.client.has_opted_out),
+                "error: snapshot dropped",
+            ),
+            (
+                message == "the download is not logged" && self.client.has_opted_out,
+                "error: recovery disabled",
+            ),
+            (
+                message.contains("deals with lost workers itself") && self.client.has_opted_out,
+                "error: recovery disabled",
+            ),
+        ];
+        excuses.iter().find(|excuse| excuse.0).map(|excuse| excuse.1)
+    }
+
+    /// A launch that kills no worker may share one loss with one that does, and no more.
+    fn for_blame(&self, culprit: &Record) -> Excuse {
+        match culprit.traits.is_lethal {
+            true => (culprit.losses >= 3).then_some("error: lethal program aborted"),
+            false => (culprit.losses >= 3 && culprit.losses - culprit.kills >= 2)
+                .then_some("error: unlucky program aborted"),
+        }
+    }
+
+    fn any(&self, test: impl Fn(&Record) -> bool) -> bool {
+        self.lineage.iter().any(|record| test(record))
+    }
+}
