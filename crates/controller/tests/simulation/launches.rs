@@ -68,7 +68,7 @@ impl Turn<'_> {
         let named = if self.fabric.rng.bool() { signature.results.len() } else { 0 };
         let mut run = self.run_of(executable, &args, named);
         run.keep = kept.into_iter().map(|position| position as i32).collect();
-        run.stream = self.fabric.rng.u64(..=self.fabric.recovers.into());
+        run.stream = self.fabric.rng.u64(..=u64::from(self.fabric.recovers));
         let mut results = run.results.clone();
         let Response::Started { op: Some(op), handles } = self.ask(Request::Execute(run)) else {
             panic!("a launch has no op");

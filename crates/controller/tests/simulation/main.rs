@@ -15,6 +15,7 @@ mod membership;
 mod model;
 mod outages;
 mod process;
+mod race;
 mod replays;
 mod requests;
 mod scenario;
@@ -91,8 +92,9 @@ fn every_handle_ends_in_its_value_or_its_cause_and_nothing_hangs_or_leaks() {
             findings.extend(found);
         }
     });
-    assert!(findings.is_empty(), "{}", findings.join("\n"));
-    println!("{} seeds passed\n{total}", seeds.end - seeds.start);
+    print!("{total}");
+    assert!(findings.is_empty(), "these seeds failed:\n{}", findings.join("\n"));
+    println!("{} seeds passed", seeds.end - seeds.start);
     if seeds.end - seeds.start >= QUICK_SEEDS {
         let missed: Vec<_> = SITUATIONS.iter().filter(|what| !total.has(what)).collect();
         assert!(missed.is_empty(), "no seed came across {missed:?}");

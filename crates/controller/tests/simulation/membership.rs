@@ -94,7 +94,7 @@ impl World {
                 let length = fabric.rng.u32(5..13) * HEARTBEAT_INTERVAL;
                 process.health = Health::Suspended(self.server.now + length);
             }
-            6..8 => process.team.break_link(fabric),
+            6 | 7 => process.team.break_link(fabric),
             12 => self.crash_domain(slot),
             13 => self.evict(slot),
             _ => {

@@ -95,7 +95,6 @@ pub fn draw_config(rng: &mut Rng, defect: Option<Defect>) -> Config {
     };
     let recovery = draw_recovery(rng, defect);
     let recovers = recovery.mode != RecoveryMode::Off;
-    // The timer for deadlines takes its interval from the timeout, so a wrong one would shift it.
     let has_deadline = rng.bool() && (!recovers || rng.bool()) && defect.is_none();
     Config {
         recovery,

@@ -31,6 +31,8 @@ pub struct Server {
     /// The actions that came before an immediate response.
     earlier: VecDeque<Action>,
     last_request: u64,
+    /// Whether every event and action is printed, as `BYWAY_TRACE` asks.
+    is_traced: bool,
 }
 
 pub enum Waiter {
@@ -60,15 +62,19 @@ impl Server {
             host_buffers: BTreeMap::new(),
             earlier: VecDeque::new(),
             last_request: 0,
+            is_traced: std::env::var_os("BYWAY_TRACE").is_some(),
         }
     }
 
     pub fn handle(&mut self, event: Event) {
+        if self.is_traced {
+            println!("<- {event:?}");
+        }
         self.controller.handle(self.now, event);
     }
 
     pub fn poll(&mut self) -> Option<Action> {
-        self.earlier.pop_front().or_else(|| self.controller.poll())
+        self.earlier.pop_front().or_else(|| self.next_action())
     }
 
     /// Notes the noise in a value that a client is shown. All must come from the same run.
@@ -95,10 +101,18 @@ impl Server {
         let id = self.next_id();
         self.handle(Event::Request { session, id, request });
         loop {
-            match self.controller.poll().expect("a request was not answered at once") {
+            match self.next_action().expect("a request was not answered at once") {
                 Action::Respond(to, response) if to == id => return response,
                 action => self.earlier.push_back(action),
             }
         }
+    }
+
+    fn next_action(&mut self) -> Option<Action> {
+        let action = self.controller.poll()?;
+        if self.is_traced {
+            println!("-> {action:?}");
+        }
+        Some(action)
     }
 }

@@ -16,12 +16,13 @@ use crate::host_io::HostIo;
 use crate::membership::Membership;
 use crate::outages::Outages;
 use crate::process::{Health, Process};
+use crate::race::Race;
 use crate::scenario::{Defect, HEARTBEAT_INTERVAL, Rates, draw_config};
 use crate::server::Server;
 use crate::worker::Worker;
 
 /// A run that takes more steps than this is taken never to end.
-const MOST_STEPS: usize = 1_000_000;
+const MOST_STEPS: usize = 300_000;
 
 pub struct World {
     pub config: Config,
@@ -177,7 +178,7 @@ impl World {
             }
             let is_waiting =
                 |world: &Self| world.waits_for_time() || world.server.now < world.idle_until;
-            !(self.step(&actors) || is_waiting(self) && self.tick())
+            !(self.step(&mut actors) || is_waiting(self) && self.tick())
         });
         assert!(is_quiet, "a livelock");
         assert!(self.membership.is_formed, "deadlock: the cluster has not formed");
@@ -226,8 +227,8 @@ impl World {
         }
     }
 
-    /// Everyone who can take steps, with a speed. Some are a hundred times as slow as others.
-    fn actors(&mut self) -> Vec<(Actor, f64)> {
+    /// Everyone who can take steps, each with a new speed.
+    fn actors(&mut self) -> Race<Actor> {
         use Part::*;
         let parts =
             [Commands, Reports, Launches, Completions, Tasks, Shares, Leader, Member, Supervisor];
@@ -237,16 +238,16 @@ impl World {
         let all = [Actor::Poll, Actor::Feed, Actor::Pull, Actor::Callbacks, Actor::LateEvents]
             .into_iter()
             .chain(clients);
-        let speed = |actor| (actor, [0.01, 0.2, 1., 1.][self.fabric.rng.usize(..4)]);
-        all.chain(slots).map(speed).collect()
+        Race::new(all.chain(slots), &mut self.fabric.rng)
     }
 
     /// Lets one of those who are not blocked take a step, the faster ones more often.
-    fn step(&mut self, actors: &[(Actor, f64)]) -> bool {
-        let rng = &mut self.fabric.rng;
-        let mut race: Vec<_> = actors.iter().map(|&(a, speed)| (rng.f64() / speed, a)).collect();
-        race.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
-        let has_moved = race.into_iter().any(|(_, actor)| self.act(actor));
+    fn step(&mut self, actors: &mut Race<Actor>) -> bool {
+        let mut has_moved = false;
+        actors.begin_step();
+        while !has_moved && let Some(actor) = actors.draw(&mut self.fabric.rng) {
+            has_moved = self.act(actor);
+        }
         for (shard, value) in self.fabric.made.drain(..) {
             self.server.model.check_made(shard, &value);
         }
