@@ -71,7 +71,11 @@ impl Controller {
         let Some(&id) = self.recovery.calling.get(&site.launch) else { return ended() };
         let (session, mode) = (self.ops.live[&id].session, self.config.recovery.mode);
         let fits = self.recovery.held_bytes + CALL_BYTES <= self.config.recovery.memory;
-        let Some(entry) = self.live_entry(id) else { return Recall::New(None) };
+        let is_repeat = self.first_attempt(id) != id;
+        let Some(entry) = self.live_entry(id) else {
+            // It has failed for good, and the record of its earlier calls has gone with its entry.
+            return if is_repeat { ended() } else { Recall::New(None) };
+        };
         if entry.is_withheld() {
             return ended();
         }
