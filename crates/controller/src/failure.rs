@@ -136,7 +136,9 @@ impl Controller {
             }
             // An upload that a recovery may run again still needs its host buffers.
             let may_run_again = error.is_recoverable && self.recoveries.contains_key(&op.session);
-            if let (Kind::Upload { parts, .. }, false) = (&mut op.kind, may_run_again) {
+            if let (Kind::Upload { parts, is_repeat: false, .. }, false) =
+                (&mut op.kind, may_run_again)
+            {
                 let unwanted = parts.drain(..).map(|(host_buffer, _)| host_buffer).collect();
                 self.actions.push_back(Action::Discard(op.session, unwanted));
             }

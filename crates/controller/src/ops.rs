@@ -65,6 +65,8 @@ pub enum Kind {
         parts: Vec<(Handle, WorkerSet)>,
         /// How many are not on their way yet.
         unsent: usize,
+        /// Whether an earlier attempt has called for them, so that the client sends them no more.
+        is_repeat: bool,
     },
     Download,
     Transfer,

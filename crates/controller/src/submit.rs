@@ -110,7 +110,7 @@ impl Controller {
             workers: placement.workers.clone(),
             inputs: Vec::new(),
             outputs: [Arc::new(BufferSpec { placement, spec: spec.shard_spec()? })].into(),
-            kind: Kind::Upload { unsent: routes.len(), parts: routes },
+            kind: Kind::Upload { unsent: routes.len(), parts: routes, is_repeat: false },
             payload: TaskPayload::Shared(Work::Upload { parts }),
         };
         Ok(self.enqueue_with_results(session, op_spec, [Arc::new(spec)]).1)

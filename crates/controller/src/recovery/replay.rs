@@ -147,6 +147,9 @@ impl Controller {
         let entry = &mut self.own(session).log.entries[n];
         entry.inputs = entry.inputs.iter().map(|input| names.apply(&input)).collect();
         (entry.op, entry.first_output, entry.outcome) = (op, first_output, Outcome::Pending);
+        if let Kind::Upload { is_repeat, .. } = &mut entry.kind {
+            *is_repeat = entry.runs > 0;
+        }
         let (id, spec) = (entry.id, entry.spec());
         let (waits, groups) = entry.peek_mut().map_or_else(Default::default, |rare| {
             rare.calls.rewind();
