@@ -27,7 +27,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use byway_protocol::{
-    Error, KeptId, OpId, Protection, RecoveryStatus, SessionId, Shards, WorkerId, launch_id,
+    Code, Error, KeptId, OpId, Protection, RecoveryStatus, SessionId, Shards, WorkerId, launch_id,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -273,8 +273,17 @@ impl Controller {
     pub(crate) fn disable_recovery(&mut self, session: SessionId) {
         let reason = "the script deals with lost workers itself";
         self.give_up(session, reason);
-        // What is left of a replay goes on as ordinary work.
-        self.end_recovery(session, &Error::invalid(reason));
+        let error = pause::given_up(&Error::new(Code::DataLoss, "a worker was lost"), reason);
+        // Without the log, what is left of a replay would lack its uploads and repeat its effects.
+        let own = self.ops.live.iter().filter(|(_, op)| op.session == session);
+        let replayed = own.filter(|(id, op)| match op.entry {
+            Some(first) => first != **id,
+            None => matches!(op.kind, Kind::Restore),
+        });
+        let mut replayed = Vec::from_iter(replayed.map(|(&id, _)| id));
+        replayed.sort_unstable();
+        replayed.into_iter().for_each(|id| self.fail(id, error.clone()));
+        self.end_recovery(session, &error);
     }
 
     pub(crate) fn tick_recovery(&mut self) {
