@@ -207,6 +207,8 @@ impl<'a> Lineage<'a> {
         match (kept, by_op) {
             (Some((id, _, None)), _) => Source::Kept(*id),
             (_, Some(entry @ Source::Entry(_))) | (None, Some(entry)) => entry,
+            // It has never had two copies, so what keeps its op from running is the reason.
+            (Some((_, kept, _)), Some(none)) if kept.state != State::Mirrored => none,
             (Some((_, _, Some(obstacle))), _) => Source::None(obstacle.clone()),
             (None, None) => {
                 Source::None(Obstacle::because("an array that it needs is in no snapshot"))
