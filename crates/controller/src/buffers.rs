@@ -13,6 +13,9 @@ use rustc_hash::FxHashMap;
 use crate::Action;
 use crate::placement::{Placement, WorkerSet};
 
+/// All of a buffer, or its shard on one device.
+pub type Part = (BufferId, Option<DeviceId>);
+
 /// Where a buffer's shards are and what each is. All launches of a program share its results' forms.
 pub struct BufferSpec {
     pub placement: Arc<Placement>,
@@ -102,6 +105,21 @@ impl Buffers {
     /// The error that all of a held buffer gives, or one shard of it.
     pub fn error(&self, id: BufferId, shard: Option<DeviceId>, map: &Topology) -> Option<&Error> {
         self.live[&id].error(shard, map)
+    }
+
+    /// The error of a held buffer, or of one shard, if no recovery will undo that.
+    pub fn final_error(&self, (id, shard): Part, map: &Topology) -> Option<&Error> {
+        self.error(id, shard, map).filter(|error| !error.is_recoverable)
+    }
+
+    /// A part of a held buffer, or else those of its shards that have not failed for good.
+    pub fn remains(&self, part @ (id, shard): Part, map: &Topology) -> impl Iterator<Item = Part> {
+        let has_failed = self.final_error(part, map).is_some();
+        let is_split = has_failed && shard.is_none();
+        let devices = if is_split { &self.held(id).placement.devices[..] } else { &[] };
+        let shards = devices.iter().map(move |&device| (id, Some(device)));
+        let shards = shards.filter(move |&shard| self.final_error(shard, map).is_none());
+        (!has_failed).then_some(part).into_iter().chain(shards)
     }
 
     /// Replaces the errors of a held buffer that were waiting for a recovery.

@@ -213,7 +213,7 @@ impl Controller {
         let mut producers = Vec::new();
         let down = workers.iter().find_map(|&worker| self.down_error(session, worker));
         let closed = (!self.sessions.contains_key(&session)).then(client_gone);
-        let error = self.inspect(inputs.iter(), &mut producers).err().or(down).or(closed);
+        let error = self.inspect(&inputs, &mut producers).err().or(down).or(closed);
         let error = error.or_else(|| self.refusal(session, &kind, &workers));
         let mut blockers = usize::from(self.enter_gate(session, id, entry, &kind));
         for producer in producers {
@@ -332,11 +332,13 @@ impl Controller {
         leaders
     }
 
-    fn inspect<'a>(
-        &self,
-        mut inputs: impl Iterator<Item = &'a Shards>,
-        producers: &mut Vec<OpId>,
-    ) -> Result<()> {
-        inputs.try_for_each(|input| self.buffers.inspect(input, self.topology(), producers))
+    /// An error that no recovery will undo comes before one that it may.
+    fn inspect(&self, inputs: &[Shards], producers: &mut Vec<OpId>) -> Result<()> {
+        let (buffers, map) = (&self.buffers, self.topology());
+        let outcome = inputs.iter().try_for_each(|input| buffers.inspect(input, map, producers));
+        outcome.map_err(|first| {
+            let mut parts = inputs.iter().flat_map(Shards::parts);
+            parts.find_map(|part| buffers.final_error(part, map)).cloned().unwrap_or(first)
+        })
     }
 }

@@ -8,7 +8,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use byway_array::DeviceId;
 use byway_protocol::{BufferId, Error, KeptId, OpId, SessionId, WorkerId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -16,6 +15,7 @@ use super::Recovery;
 use super::keep::{Kept, State};
 use super::log::{Entry, Outcome};
 use super::pause::{STATE_LOST, given_up};
+use crate::buffers::Part;
 use crate::ops::Kind;
 use crate::{Controller, RecoveryMode, Rerun};
 
@@ -46,8 +46,6 @@ pub struct ReplayPlan {
     /// An earlier attempt that must end first.
     pub unfinished: Option<OpId>,
 }
-
-type Part = (BufferId, Option<DeviceId>);
 
 struct Lineage<'a> {
     controller: &'a Controller,

@@ -22,12 +22,14 @@ use crate::{Action, Controller};
 struct Renaming(FxHashMap<BufferId, (BufferId, Option<Arc<BufferSpec>>)>);
 
 impl Renaming {
+    fn apply_to_shard(&self, ShardRef { buffer, device }: ShardRef) -> ShardRef {
+        let has_it = |form: &Arc<BufferSpec>| form.placement.devices.contains(&device);
+        let new = self.0.get(&buffer).filter(|(_, part)| part.as_ref().is_none_or(has_it));
+        ShardRef { buffer: new.map_or(buffer, |new| new.0), device }
+    }
+
     fn apply(&self, shards: &Shards) -> Shards {
-        let pick = |&ShardRef { buffer, device }: &ShardRef| {
-            let has_it = |form: &Arc<BufferSpec>| form.placement.devices.contains(&device);
-            let new = self.0.get(&buffer).filter(|(_, part)| part.as_ref().is_none_or(has_it));
-            ShardRef { buffer: new.map_or(buffer, |new| new.0), device }
-        };
+        let pick = |&old: &ShardRef| self.apply_to_shard(old);
         match shards {
             Shards::Whole(old) => match self.0.get(old) {
                 Some((new, None)) => Shards::Whole(*new),
@@ -204,7 +206,7 @@ impl Controller {
         self.enqueue_attempt(session, op, None, op_spec, Vec::new());
     }
 
-    /// An array whose error the script may have been given keeps it.
+    /// A shard whose error the script may have been given keeps it.
     fn move_handles(&mut self, session: SessionId, names: &Renaming) {
         let (buffers, topology) = (&mut self.buffers, self.placements.topology());
         let own = self.recoveries.get_mut(&session).expect("the session recovers");
@@ -213,13 +215,26 @@ impl Controller {
         let held = arrays.flatten().flatten().map(|array| &mut array.shards);
         let mut old = Vec::new();
         for shards in held.chain(parked.iter_mut().flat_map(|(_, shards)| shards)) {
-            let is_declared = |(buffer, shard)| {
-                buffers.error(buffer, shard, topology).is_some_and(|error| !error.is_recoverable)
+            let has_failed = |part| buffers.final_error(part, topology).is_some();
+            let rename = |old: ShardRef| match has_failed((old.buffer, Some(old.device))) {
+                true => old,
+                false => names.apply_to_shard(old),
             };
-            // It may also pick shards that are made again, and whose old errors are withheld.
-            let stays = matches!(shards, Shards::Whole(_)) && shards.parts().any(is_declared);
-            let new = names.apply(shards);
-            if !stays && new != *shards {
+            let new = match *shards {
+                Shards::Picked(ref picks) => {
+                    Shards::Picked(picks.iter().copied().map(rename).collect())
+                }
+                Shards::Whole(buffer)
+                    if names.0.contains_key(&buffer) && has_failed((buffer, None)) =>
+                {
+                    let devices = buffers.held(buffer).placement.devices.iter();
+                    Shards::Picked(
+                        devices.map(|&device| rename(ShardRef { buffer, device })).collect(),
+                    )
+                }
+                Shards::Whole(_) => names.apply(shards),
+            };
+            if new != *shards {
                 buffers.hold(&new);
                 old.push(std::mem::replace(shards, new));
             }

@@ -16,14 +16,16 @@ use crate::ops::Kind;
 use crate::{Action, Controller};
 
 impl Controller {
-    /// As [`Shards::parts`](byway_protocol::Shards::parts), of all arrays and parked waits.
+    /// As [`Shards::parts`](byway_protocol::Shards::parts), of all arrays and parked waits. The
+    /// shards that have failed for good are left out.
     pub(super) fn held_parts(
         &self,
         session: SessionId,
     ) -> impl Iterator<Item = (BufferId, Option<DeviceId>)> {
         let arrays = self.sessions[&session].arrays.values().flatten().flatten();
         let parked = self.recoveries[&session].parked.iter().flat_map(|(_, shards)| shards);
-        arrays.map(|array| &array.shards).chain(parked).flat_map(|shards| shards.parts())
+        let all = arrays.map(|array| &array.shards).chain(parked).flat_map(|shards| shards.parts());
+        all.flat_map(|part| self.buffers.remains(part, self.topology()))
     }
 
     pub(super) fn trim(&mut self, session: SessionId) {
