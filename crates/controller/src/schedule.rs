@@ -179,10 +179,12 @@ impl Controller {
         let last = || self.queue.groups.get(&launch.workers)?.back();
         let joins_group =
             !collective || last().is_some_and(|last| self.may_follow(id, launch.session, last));
-        launch.workers.iter().map(|worker| &self.workers[worker.index()]).all(|worker| {
-            worker.load < self.config.limits.window_micros
-                && (joins_group || worker.group.is_none())
-        })
+        let window = if self.runs_alone(launch) { 1 } else { self.config.limits.window_micros };
+        launch
+            .workers
+            .iter()
+            .map(|worker| &self.workers[worker.index()])
+            .all(|worker| worker.load < window && (joins_group || worker.group.is_none()))
     }
 
     /// Whether a collective launch may be sent while `last` is under way on the same workers.
@@ -247,6 +249,7 @@ impl Controller {
     }
 
     fn send_launch(&mut self, id: OpId, args: Vec<Shards>) {
+        let runs_alone = self.runs_alone(&self.ops.live[&id]);
         let op = self.ops.live.get_mut(&id).expect("the op is unfinished");
         let (
             Kind::Launch { program, collective, placement, .. },
@@ -263,6 +266,11 @@ impl Controller {
         }
         let most = self.config.limits.window_micros.div_ceil(LEAST_LAUNCHES);
         *cost = loaded.micros.unwrap_or(most).max(LEAST_MICROS).min(most);
+        if runs_alone {
+            // It fills the window of each worker, however few of its devices it takes.
+            let devices = placement.shares.iter().map(|&(_, all)| u64::from(all)).max();
+            *cost = self.config.limits.window_micros * devices.unwrap_or(1);
+        }
         for (worker, share) in charges(placement, *cost) {
             self.workers[worker.index()].load += share;
         }

@@ -10,9 +10,10 @@ use std::sync::Arc;
 use byway_protocol::{BufferId, OpId, SessionId, digest};
 use rustc_hash::FxHashSet;
 
+use super::Recovery;
 use super::log::{Entry, Outcome};
 use super::pause::given_up;
-use crate::ops::Kind;
+use crate::ops::{Kind, Op};
 use crate::{Action, Controller, RecoveryMode, Rerun};
 
 #[derive(Default)]
@@ -63,6 +64,13 @@ fn is_suspect(entry: &Entry) -> bool {
 }
 
 impl Controller {
+    /// Whether a launch must have its workers to itself, so that no other is blamed if it kills one.
+    pub(crate) fn runs_alone(&self, launch: &Op) -> bool {
+        let is_replaying = |own: &Recovery| !own.gate.is_idle();
+        self.recoveries.get(&launch.session).is_some_and(is_replaying)
+            && self.entry_of(launch).is_some_and(is_suspect)
+    }
+
     /// Returns whether an op that is being submitted must wait at the gate.
     pub(crate) fn enter_gate(
         &mut self,
