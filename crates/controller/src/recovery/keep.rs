@@ -32,6 +32,9 @@ pub struct Kept {
     pub state: State,
     /// Whether it was kept for being the result of an op, and not by a snapshot.
     pub is_result: bool,
+    /// Whether it stands for its buffer in a replay. A snapshot's does once all of that snapshot
+    /// does, or a program that is not deterministic could leave it at odds with the other arrays.
+    pub is_committed: bool,
     /// How many jobs name it.
     pub jobs: u32,
 }
@@ -128,6 +131,7 @@ impl Controller {
                 deposits: Vec::new(),
                 state: State::Keeping,
                 is_result: purpose != Purpose::Snapshot,
+                is_committed: purpose != Purpose::Snapshot,
                 jobs: 1,
             };
             self.own(session).kept.insert(first.nth(n), kept);

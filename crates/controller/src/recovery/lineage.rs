@@ -203,6 +203,7 @@ impl<'a> Lineage<'a> {
             .producer(buffer)
             .map(|n| self.obstacles[n].clone().map_or(Source::Entry(n), Source::None));
         match (kept, by_op) {
+            (Some((_, kept, _)), Some(entry @ Source::Entry(_))) if !kept.is_committed => entry,
             (Some((id, _, None)), _) => Source::Kept(*id),
             (_, Some(entry @ Source::Entry(_))) | (None, Some(entry)) => entry,
             // It has never had two copies, so what keeps its op from running is the reason.
@@ -220,7 +221,8 @@ impl<'a> Lineage<'a> {
     }
 
     fn is_pinned(&self, buffer: BufferId, made: &FxHashSet<BufferId>) -> bool {
-        self.kept.get(&buffer).is_some_and(|kept| kept.2.is_none()) && !made.contains(&buffer)
+        let usable = self.kept.get(&buffer).filter(|(_, _, obstacle)| obstacle.is_none());
+        usable.is_some_and(|(_, kept, _)| kept.is_committed) && !made.contains(&buffer)
     }
 
     /// A save or a colocated call that is under way may take any time, and is not waited for.

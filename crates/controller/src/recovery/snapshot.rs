@@ -217,6 +217,7 @@ impl Controller {
         if snapshots.obstacle.take().is_some() {
             self.actions.push_back(Action::Warn(format!("client {session} is protected again")));
         }
+        self.own(session).kept.values_mut().for_each(|kept| kept.is_committed = true);
     }
 
     /// The shards that the session holds, less those that are kept or will be.

@@ -36,7 +36,7 @@ impl Controller {
         let mut need = |to_make: &mut BTreeSet<_>, (buffer, shard)| {
             let kept = kept.get(&buffer).filter(|(_, kept)| kept.covers(shard));
             in_use.extend(kept.map(|(id, _)| *id));
-            if kept.is_none_or(|(_, kept)| kept.state != State::Mirrored) {
+            if kept.is_none_or(|(_, kept)| kept.state != State::Mirrored || !kept.is_committed) {
                 to_make.insert(buffer);
             }
         };
