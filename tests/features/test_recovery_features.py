@@ -24,7 +24,7 @@ VALUES = np.arange(4096, dtype=np.float32).reshape(4, -1)
 
 @pytest.fixture(scope="module")
 def stalls(tmp_path_factory):
-    """Two simulated GPUs, whose saves stall while a file of a certain name is in this folder."""
+    """Two workers with simulated GPUs, whose saves stall while this folder has certain files."""
     folder = tmp_path_factory.mktemp("stalls")
     source = ROOT / "tests/support/stalled_storage.c"
     run(["cc", "-shared", "-fPIC", "-o", folder / "stalls.so", source])
@@ -62,7 +62,7 @@ def interrupt(stall, has_come, victim, write):
     ],
 )
 def test_an_interrupted_save_is_made_again(stalls, tmp_path, stall, sign, victim, ocdbt):
-    tree = {"x": jax.device_put(VALUES, on(0, 1)) + 1}
+    tree = {"x": jax.device_put(VALUES, on(0, 2)) + 1}
     path = tmp_path / "c"
     interrupt(
         stalls / stall, lambda: list(tmp_path.rglob(sign)), victim, lambda: save(path, tree, ocdbt)
@@ -75,14 +75,14 @@ def test_an_interrupted_save_is_made_again(stalls, tmp_path, stall, sign, victim
 
 def test_an_interrupted_save_of_safetensors_is_made_again_but_replaces_nothing(stalls, tmp_path):
     def write(value):
-        safetensors.save(tmp_path, {"x": jax.device_put(value, on(0, 1))})
+        safetensors.save(tmp_path, {"x": jax.device_put(value, on(0, 2))})
 
     interrupt(stalls / "folder", (tmp_path / "model.safetensors").exists, 0, lambda: write(VALUES))
     # The first attempt never starts, so the second cannot know that it would have been refused.
     os.kill(workers()[0]["pid"], signal.SIGSTOP)
     with ThreadPoolExecutor() as pool:
-        x = jax.device_put(VALUES + 1, jax.devices()[1])
-        refused = pool.submit(safetensors.save, tmp_path, {"x": jax.device_put(x, on(0, 1))})
+        x = jax.device_put(VALUES + 1, jax.devices()[2])
+        refused = pool.submit(safetensors.save, tmp_path, {"x": jax.device_put(x, on(0, 2))})
         eventually(lambda: workers()[0]["queued"] > 1)
         kill(0)
         with pytest.raises(jax.errors.JaxRuntimeError, match="already there"):
@@ -91,7 +91,7 @@ def test_an_interrupted_save_of_safetensors_is_made_again_but_replaces_nothing(s
 
 
 def test_a_finished_save_is_not_repeated_and_a_restore_outlives_its_files(tmp_path):
-    tree = {"x": jax.device_put(VALUES, on(0, 1))}
+    tree = {"x": jax.device_put(VALUES, on(0, 2))}
     save(tmp_path / "c", tree)
     restored = restore(tmp_path / "c", tree)["x"]
     eventually(lambda: not any(worker["queued"] for worker in workers()))
@@ -105,8 +105,8 @@ def test_a_worker_iterator_yields_each_batch_once():
         for batch in range(8):
             yield np.array([2 * batch + index])
 
-    total, batches = jnp.zeros(2, int, device=on(0, 1)), []
-    for number, batch in enumerate(WorkerIterator(numbers, on(0, 1))):
+    total, batches = jnp.zeros(2, int, device=on(0, 2)), []
+    for number, batch in enumerate(WorkerIterator(numbers, on(0, 2))):
         total += batch
         batches.append(batch)
         if number in (2, 5):
@@ -115,7 +115,7 @@ def test_a_worker_iterator_yields_each_batch_once():
 
 
 def test_a_reduction_is_replayed():
-    groups = [jax.device_put(VALUES, device) for device in jax.devices()]
+    groups = [jax.device_put(VALUES, device) for device in jax.devices()[::2]]
     earlier = jax.block_until_ready(all_reduce(groups, "sum"))
     kill(1)
     assert np.array_equal(all_reduce(earlier, "sum")[1], 4 * VALUES)
@@ -124,7 +124,7 @@ def test_a_reduction_is_replayed():
 def test_a_snapshot_takes_no_memory_of_a_device():
     step = jax.jit(lambda x: x + 1, donate_argnums=0)
     # Each shard is 40 MiB, and each device has 64.
-    x = step(jax.jit(lambda: jnp.ones((2, 10 << 20)), out_shardings=on(0, 1))())
+    x = step(jax.jit(lambda: jnp.ones((2, 10 << 20)), out_shardings=on(0, 2))())
     await_snapshot()
     x = step(x).block_until_ready()
     kill(0)
@@ -133,21 +133,21 @@ def test_a_snapshot_takes_no_memory_of_a_device():
 
 def test_a_profile_shows_snapshots_and_the_recovery(tmp_path):
     with jax.profiler.trace(tmp_path):
-        x = jax.device_put(VALUES, on(0, 1)) + 1
+        x = jax.device_put(VALUES, on(0, 2)) + 1
         await_snapshot()
         kill(1)
         x.block_until_ready()
         settle()
 
     def names(process):
-        return {event.name for _, event in profiles.events(profiles.only_run(tmp_path), process)}
+        return {event.name for event in profiles.events(profiles.only_run(tmp_path), process)}
 
     assert "recovery" in names("byway_controller")
     assert {"snapshot", "mirror snapshot", "restore snapshot"} <= names("byway_worker_0")
 
 
 def test_a_calibration_that_has_lost_counts_fails_and_the_arrays_are_recovered(tmp_path):
-    model, x = jax.jit(lambda x: calibration.observe(x, "x") + 1), jax.device_put(VALUES, on(0, 1))
+    model, x = jax.jit(lambda x: calibration.observe(x, "x") + 1), jax.device_put(VALUES, on(0, 2))
     with (
         pytest.raises(calibration.CalibrationError, match="worker 1 .*was lost"),
         calibration.Calibration(tmp_path / "stats.pb"),

@@ -45,4 +45,4 @@ def settle():
 def await_snapshot():
     """Waits until all that this client has made so far is in its snapshot."""
     jax.device_put(0).block_until_ready()
-    eventually(lambda: recovery()["logged_ops"] == 0, 120)
+    eventually(lambda: recovery()["logged_ops"] == 0, 60)

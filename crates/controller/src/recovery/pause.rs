@@ -230,6 +230,7 @@ impl Controller {
     pub(super) fn begin_waiting(&mut self, session: SessionId, loss: &Error) {
         self.recovery.must_review = true;
         let own = self.recoveries.get_mut(&session).expect("the session recovers");
+        own.snapshots.spoil();
         match &mut own.pause {
             Some(pause) if pause.is_waiting => return,
             Some(pause) => (pause.is_waiting, pause.attempts) = (true, pause.attempts + 1),

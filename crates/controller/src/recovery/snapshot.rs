@@ -169,8 +169,8 @@ impl Controller {
         match (is_early, is_pressed, &snapshots.obstacle) {
             (true, _, Some(_)) => return self.drop_finished(session),
             (true, false, None) => return,
-            // While a replay is due, a snapshot could not make the log shorter.
-            (true, true, None) if own.pause.is_some() => return,
+            // It would lack the lost arrays, and yet end the checks on what they are made from.
+            (_, _, None) if own.pause.is_some() => return,
             _ => {}
         }
         let buffers = self.unkept(session);
