@@ -318,11 +318,12 @@ def test_calibrations_never_mix_and_leave_nothing_behind(cluster, mesh):
         others = list(threads.map(own, [3, 4]))
         list(threads.map(shared, [5, 6]))
         model(put(X, mesh, P("w")))
-        assert all(worker["calibrations"] >= 1 for worker in cluster.status()["workers"])
+        assert cluster.status()["controller"]["calibrations"] >= 1
     for scale, statistics in enumerate([inner, *others], 2):
         assert_counted(statistics["x"], X * scale)
     assert_counted(outer.statistics()["x"], [X, X * 5, X * 6])
-    eventually(lambda: not any(worker["calibrations"] for worker in cluster.status()["workers"]))
+    eventually(lambda: not cluster.status()["controller"]["calibrations"])
+    eventually(lambda: not any(w["calibrations"] for w in cluster.status()["workers"]))
 
 
 def test_the_clients_own_devices_are_counted_too(mesh):

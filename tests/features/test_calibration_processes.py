@@ -52,9 +52,10 @@ def test_two_clients_never_mix_and_a_dead_one_leaves_nothing():
         background(up.command([*code(script), "2"])) as second,
     ):
         first.stdout.readline(), second.stdout.readline()
-        assert up.status()["workers"][0]["calibrations"] == 2
+        assert up.status()["controller"]["calibrations"] == 2
         assert first.communicate("\n")[0] == "1 1.0 1.0\n"
         second.terminate()
+        eventually(lambda: up.status()["controller"]["calibrations"] == 0)
         eventually(lambda: up.status()["workers"][0]["calibrations"] == 0)
 
 

@@ -146,12 +146,24 @@ def test_a_profile_shows_snapshots_and_the_recovery(tmp_path):
     assert {"snapshot", "mirror snapshot", "restore snapshot"} <= names("byway_worker_0")
 
 
-def test_a_calibration_that_has_lost_counts_fails_and_the_arrays_are_recovered(tmp_path):
-    model, x = jax.jit(lambda x: calibration.observe(x, "x") + 1), jax.device_put(VALUES, on(0, 2))
-    with (
-        pytest.raises(calibration.CalibrationError, match="worker 1 .*was lost"),
-        calibration.Calibration(tmp_path / "stats.pb"),
-    ):
-        y = model(x).block_until_ready()
-        kill(1)
-        assert np.array_equal(model(y), VALUES + 2)
+def test_a_calibration_counts_each_batch_once():
+    model = jax.jit(lambda x: calibration.observe(x, "x") + 1, donate_argnums=0)
+
+    def calibrate(disturb):
+        x = jax.device_put(VALUES, on(0, 2))
+        with calibration.Calibration() as run:
+            for batch in range(6):
+                x = model(x).block_until_ready()
+                disturb(batch, run)
+        return run.statistics()
+
+    def disturb(batch, run):
+        # These counts are collected, and their programs still run again to make `x`.
+        if batch == 1:
+            run.statistics()
+        elif batch in (2, 5):
+            kill(batch % 2)
+
+    disturbed = calibrate(disturb)
+    assert disturbed == calibrate(lambda *_: None) and disturbed["x"].count == 6 * VALUES.size
+    eventually(lambda: not any(worker["calibrations"] for worker in workers()))

@@ -13,6 +13,7 @@ mod error;
 pub mod ffi;
 mod file;
 mod histogram;
+pub mod launches;
 mod mse;
 mod proto;
 mod range;

@@ -1,4 +1,4 @@
-//! Where a process keeps the statistics of each calibration that is under way.
+//! Where a script keeps what its own devices count, for each calibration that is under way.
 //!
 //! XLA gives a handler no state but the constants in its program, so a program names its sink by a
 //! number. Clients draw the numbers at random, which keeps apart both their statistics and their
@@ -11,10 +11,7 @@ use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
 use crate::error::invalid;
-use crate::{BIN_LIMITS, Result, Statistics, Summary};
-
-/// The name of the workers' feature that answers a [`Request`].
-pub const FEATURE: &str = "calibration";
+use crate::{Result, Statistics, Summary};
 
 static OPEN: RwLock<BTreeMap<SinkId, Arc<Sink>>> = RwLock::new(BTreeMap::new());
 
@@ -22,30 +19,14 @@ static OPEN: RwLock<BTreeMap<SinkId, Arc<Sink>>> = RwLock::new(BTreeMap::new());
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SinkId(pub u64);
 
-/// What the controller asks of a worker.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Request {
-    /// [`open`], with the number of bins.
-    Open(SinkId, usize),
-    /// [`read`]. The reply is [`Statistics::encode`]d.
-    Read(SinkId),
-    /// [`close`].
-    Close(SinkId),
-}
-
+#[derive(Default)]
 pub(crate) struct Sink {
-    pub num_bins: usize,
     statistics: Mutex<Statistics>,
 }
 
 /// Starts to keep what programs count under this id.
-pub fn open(id: SinkId, num_bins: usize) -> Result<()> {
-    if !BIN_LIMITS.contains(&num_bins) {
-        let (least, most) = BIN_LIMITS.into_inner();
-        return invalid(format!("num_bins must be from {least} to {most}, not {num_bins}"));
-    }
-    OPEN.write().entry(id).or_insert(Arc::new(Sink { num_bins, statistics: Mutex::default() }));
-    Ok(())
+pub fn open(id: SinkId) {
+    OPEN.write().entry(id).or_default();
 }
 
 /// All that this process has counted under an id.
@@ -59,11 +40,6 @@ pub fn read(id: SinkId) -> Result<Statistics> {
 /// Drops what was counted. Programs that still name the id count nothing.
 pub fn close(id: SinkId) {
     OPEN.write().remove(&id);
-}
-
-/// How many calibrations this process keeps statistics for.
-pub fn open_count() -> usize {
-    OPEN.read().len()
 }
 
 pub(crate) fn find(id: SinkId) -> Option<Arc<Sink>> {

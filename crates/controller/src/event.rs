@@ -87,6 +87,8 @@ pub enum Event {
     UploadFailed(OpId, Error),
     /// The client has taken all bytes of the download that began as this op, or wants no more.
     DownloadEnded(SessionId, OpId),
+    /// All workers have answered in a round of collecting counts.
+    Collected(Box<crate::Collection>),
     /// The caller has done its own part of a [`Request::ExecutePlan`], and this is the run's status.
     PlanFinished(RequestId, Result<()>),
     /// A client is ready to run callbacks.

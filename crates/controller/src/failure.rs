@@ -69,6 +69,7 @@ impl Controller {
         self.suspects.reports.retain(|(reporter, ..)| *reporter != worker);
         self.suspects.probes.remove(&worker);
         self.review_suspects();
+        self.note_lost_counts(worker, &error);
         self.note_lost_arrays(&error);
         self.send(self.topology().workers().collect(), Command::PeerLost(worker));
     }

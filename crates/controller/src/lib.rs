@@ -64,6 +64,7 @@ pub use membership::{Incarnation, Slot};
 pub use ops::Activity;
 pub use placement::WorkerSet;
 pub use plans::{Bodies, FeatureTask, Plan, Rerun, Value};
+pub use recovery::Collection;
 pub use sessions::SessionSize;
 
 use crate::waits::AfterWait;
@@ -162,6 +163,7 @@ impl Controller {
             Event::PartSent(upload) => self.part_sent(upload),
             Event::UploadFailed(upload, error) => self.fail(upload, error),
             Event::DownloadEnded(session, download) => self.download_ended(session, download),
+            Event::Collected(round) => self.collected(*round),
             Event::PlanFinished(id, result) => self.plan_finished(id, result),
             Event::OpenCallbackQueue(queue) => self.open_callback_queue(queue),
             Event::CloseCallbackQueue(queue) => self.close_callback_queue(queue),

@@ -123,6 +123,13 @@ impl Ops {
     }
 }
 
+impl Kind {
+    /// Whether it keeps or mirrors buffers, and so is none of a script's ops.
+    pub fn is_for_snapshot(&self) -> bool {
+        matches!(self, Self::Keep | Self::Mirror)
+    }
+}
+
 impl Op {
     pub fn output_ids(&self) -> impl Iterator<Item = BufferId> + use<> {
         let first = self.first_output;
@@ -291,10 +298,11 @@ impl Controller {
             self.publish(id);
         }
         let op = self.ops.live.remove(&id).expect("the op is unfinished");
+        self.retire_counts(id, &op);
         self.retire(id, &op);
         self.recovery.note_finished(id, &op);
         if let Some(session) = self.sessions.get_mut(&op.session) {
-            session.unfinished -= 1;
+            session.unfinished -= usize::from(!op.kind.is_for_snapshot());
             self.parked.may_move = true;
             if session.full && session.unfinished <= self.config.limits.session_ops * 3 / 4 {
                 session.full = false;
@@ -315,7 +323,7 @@ impl Controller {
         workers: &WorkerSet,
     ) -> Vec<OpId> {
         let Some(session) = self.sessions.get_mut(&session) else { return Vec::new() };
-        session.unfinished += 1;
+        session.unfinished += usize::from(!kind.is_for_snapshot());
         session.full |= session.unfinished >= self.config.limits.session_ops;
         let last = &mut session.last_launch;
         let mut leaders: Vec<OpId> = match kind {

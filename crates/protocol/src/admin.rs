@@ -25,8 +25,6 @@ pub enum AdminRequest {
     OpenCalibration {
         /// The sink's id in the programs that write to it.
         sink: u64,
-        /// The number of bins of its histograms.
-        num_bins: usize,
     },
     /// Gives the encoded statistics of this connection's calibration.
     ReadCalibration,

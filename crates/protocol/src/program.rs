@@ -45,6 +45,8 @@ pub struct Signature {
     pub collective: bool,
     /// Whether it has a kernel of the user's that declares a side effect, and so must not run twice.
     pub has_side_effects: bool,
+    /// Whether it leaves counts on its workers, which the controller collects.
+    pub counts: bool,
     /// The scratch memory that it needs on each device.
     pub scratch_bytes: u64,
 }

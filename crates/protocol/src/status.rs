@@ -27,6 +27,7 @@ pub struct ControllerStatus {
     pub preempted: u8,
     pub relayed_bytes: u64,
     pub programs: ProgramCounts,
+    pub calibrations: usize,
     pub seconds: f64,
     pub trace: Option<TraceStatus>,
 }

@@ -4,8 +4,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use byway_calibration::sinks::{self, Request, SinkId};
+use byway_calibration::launches::Launches;
+use byway_calibration::sinks::{self, SinkId};
 use byway_calibration::{Error, Method, Options, ffi};
+use byway_protocol::{decode, encode};
 use byway_worker::{Feature, blocking};
 use futures_util::future::BoxFuture;
 use pyo3::exceptions::{PyKeyError, PyOSError, PyValueError};
@@ -34,35 +36,22 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 /// Keeps the statistics that a worker's programs count.
-pub struct Saver;
+pub struct Saver(&'static Launches);
 
 impl Saver {
     pub fn new() -> byway_protocol::Result<Self> {
-        with_python(register_handlers).map(|()| Self)
+        with_python(register_handlers).map(|()| Self(Launches::start()))
     }
 }
 
 impl Feature for Saver {
     fn query(self: Arc<Self>, body: Bytes) -> BoxFuture<'static, byway_protocol::Result<Bytes>> {
         let failure = |error: Error| byway_protocol::Error::invalid(error.to_string());
-        // Opening and closing happen here and now, so that they keep their order.
-        let outcome = match byway_protocol::decode(&body) {
-            Ok(Request::Open(sink, num_bins)) => sinks::open(sink, num_bins).map_err(failure),
-            Ok(Request::Close(sink)) => {
-                sinks::close(sink);
-                Ok(())
-            }
-            Ok(Request::Read(sink)) => {
-                let read = move || Ok(sinks::read(sink).map_err(failure)?.encode().into());
-                return Box::pin(blocking(read));
-            }
-            Err(error) => Err(error),
-        };
-        Box::pin(async { outcome.map(|()| Bytes::new()) })
+        Box::pin(blocking(move || Ok(encode(&self.0.collect(decode(&body)?).map_err(failure)?))))
     }
 
     fn count(&self, counters: &mut byway_protocol::Counters) {
-        counters.calibrations = sinks::open_count() as u64;
+        counters.calibrations = self.0.count() as u64;
     }
 }
 
@@ -73,9 +62,9 @@ struct Sink(SinkId);
 #[pymethods]
 impl Sink {
     #[new]
-    fn new(py: Python<'_>, id: u64, num_bins: usize) -> PyResult<Self> {
+    fn new(py: Python<'_>, id: u64) -> PyResult<Self> {
         register_handlers(py)?;
-        sinks::open(SinkId(id), num_bins).map_err(raise)?;
+        sinks::open(SinkId(id));
         Ok(Self(SinkId(id)))
     }
 

@@ -91,8 +91,8 @@ impl Connection {
         self.call_for_bytes(py, AdminRequest::DescribeSafetensors(location))
     }
 
-    fn open_calibration(&self, py: Python<'_>, sink: u64, num_bins: usize) -> PyResult<()> {
-        self.call(py, AdminRequest::OpenCalibration { sink, num_bins })
+    fn open_calibration(&self, py: Python<'_>, sink: u64) -> PyResult<()> {
+        self.call(py, AdminRequest::OpenCalibration { sink })
     }
 
     fn read_calibration<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {

@@ -18,8 +18,10 @@ const KNOWN_EFFECTS: [&str; 5] = [
     "xla_ffi_python_",
     "xla_ffi_partitioned_python_",
     "xla_buffer_python_",
-    "byway_calibration",
+    CALIBRATION,
 ];
+
+const CALIBRATION: &str = "byway_calibration";
 
 #[derive(Message)]
 struct Module {
@@ -131,6 +133,7 @@ pub fn describe(module: &[u8], devices: usize, memories: &[String]) -> Result<Co
         donated,
         collective: devices > 1 && instructions().any(waits),
         has_side_effects: instructions().any(has_side_effect),
+        counts: instructions().any(|i| i.custom_call_target.starts_with(CALIBRATION)),
         scratch_bytes: 0,
     };
     let layouts = |shapes: &[XlaShape]| shapes.iter().map(|shape| shape.layout.clone()).collect();

@@ -43,7 +43,7 @@ impl byway_cli::Host for Interpreter {
         let mut features = Features::new();
         features.insert(byway_protocol::COLOCATED, Arc::new(colocated::Colocated::default()));
         features.insert(byway_protocol::HOST, Arc::new(host::Host::default()));
-        features.insert(byway_calibration::sinks::FEATURE, Arc::new(calibration::Saver::new()?));
+        features.insert(byway_calibration::launches::FEATURE, Arc::new(calibration::Saver::new()?));
         features
             .insert(byway_profile::FEATURE, Arc::new(byway_profile::Capture::new(profile::Xla)));
         features.insert(byway_protocol::HASH, Arc::new(byway_worker::Hasher));

@@ -6,6 +6,7 @@
 //! on the connections and queues in `state`.
 
 mod admin;
+mod calibrations;
 mod client;
 mod compile;
 mod driver;

@@ -21,7 +21,7 @@ _LEAST_BINS, _MOST_BINS = 2, 65_536
 
 
 class CalibrationError(RuntimeError):
-    """The statistics would be incomplete, because a program failed or a worker was lost."""
+    """The statistics would be incomplete, because a program failed or counts were lost."""
 
 
 class NonFiniteWarning(RuntimeWarning):
@@ -47,7 +47,7 @@ class Calibration:
             raise ValueError("the path is empty; pass None to write no file")
         # The working directory may change before the file is written.
         self.path = None if path is None else os.path.join(os.getcwd(), os.path.expanduser(path))
-        self._sink = _observe.Sink(secrets.randbits(63))
+        self._sink = _observe.Sink(secrets.randbits(63), self.num_bins)
         self._launches = Launches()
         self._local: _native.CalibrationSink | None = None
         self._cluster: _native.Connection | None = None
@@ -66,11 +66,11 @@ class Calibration:
             if address is None and platform in get_backend().platform_version:
                 _staging.register(platform)
         with ExitStack() as stack:
-            local = _native.CalibrationSink(self._sink.id, self.num_bins)
+            local = _native.CalibrationSink(self._sink.id)
             stack.callback(local.close)
             if address is not None:
                 self._cluster = stack.enter_context(closing(_native.Connection(address)))
-                self._cluster.open_calibration(self._sink.id, self.num_bins)
+                self._cluster.open_calibration(self._sink.id)
             stack.enter_context(self._attached())
             self._local, self._open = local, stack.pop_all()
         return self
@@ -102,7 +102,7 @@ class Calibration:
         After the `with` block it gives the final ones, also if the file could not be written.
 
         Raises:
-            CalibrationError: A program has failed, or a worker was lost.
+            CalibrationError: A program has failed, or byway could not recover from a lost worker.
         """
         if self._final is not None:
             return self._final

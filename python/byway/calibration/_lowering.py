@@ -108,6 +108,7 @@ def _observe(
     split: Split,
     replicas: list[str],
     sink: int,
+    bins: int,
     name: str,
     axis: int | None,
     indexed: bool,
@@ -131,6 +132,7 @@ def _observe(
             starts[axis or 0],
             axis=np.int64(-1 if axis is None else axis),
             channels=np.int64(shape[axis or 0]),
+            bins=np.int64(bins),
             **common,
         )
         whole = jax.lax.pmax(keys, sharers) if sharers else keys

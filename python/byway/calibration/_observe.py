@@ -17,6 +17,7 @@ class Sink:
     """A calibration as tracing sees it."""
 
     id: int
+    num_bins: int
     # The number of channels that each name was first traced with, or None without an axis.
     channels: dict[str, int | None] = field(default_factory=dict, compare=False)
 
@@ -65,7 +66,7 @@ def observe[T](
             f"{name!r} is observed with {channels or 'no'} channels here, and with "
             f"{known or 'no'} channels elsewhere; give the two different names"
         )
-    _primitive.bind(x, index, sink=sink.id, name=name, axis=axis)
+    _primitive.bind(x, index, sink=sink.id, bins=sink.num_bins, name=name, axis=axis)
     return x
 
 

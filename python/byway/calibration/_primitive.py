@@ -30,11 +30,12 @@ observe_p = Primitive("byway_observe")
 observe_p.multiple_results = True
 
 
-def bind(x: Any, index: Any, *, sink: int, name: str, axis: int | None) -> None:
+def bind(x: Any, index: Any, *, sink: int, bins: int, name: str, axis: int | None) -> None:
     observe_p.bind(
         x,
         np.int32(0) if index is None else jnp.asarray(index, jnp.int32),
         sink=sink,
+        bins=bins,
         name=name,
         axis=axis,
         indexed=index is not None,

@@ -156,6 +156,15 @@ impl<'a> Frame<'a> {
         str::from_utf8(span.bytes()).map_err(|_| "its name is not UTF-8")
     }
 
+    /// The launch id that the program was started with, if it was given one.
+    pub fn run_id(&self) -> Outcome<i64> {
+        let header = Header { size: size_of::<GetRunId>(), extension: null_mut() };
+        let mut get = GetRunId { header, context: self.call.context, run_id: 0 };
+        // SAFETY: a frame that runs an operation has the API.
+        let error = unsafe { ((*self.call.api).get_run_id)(&mut get) };
+        self.call.succeeded(error).then_some(get.run_id).ok_or("XLA does not name its launch")
+    }
+
     fn attribute(&self, name: &str, kind: c_int) -> Outcome<*const c_void> {
         let Attributes { count, kinds, names, values, .. } = self.call.attributes;
         // SAFETY: each of the three arrays has `count` elements.
@@ -204,18 +213,21 @@ impl CallFrame {
 
     /// The program's stream, or the default one on a platform that gives programs none.
     fn stream(&self) -> Stream {
-        let header = |size| Header { size, extension: null_mut() };
-        let (header_of_get, context) = (header(size_of::<GetStream>()), self.context);
-        let mut get = GetStream { header: header_of_get, context, stream: null_mut() };
-        // SAFETY: a frame that runs an operation has the API, and an error is ours to destroy.
-        unsafe {
-            let error = ((*self.api).get_stream)(&mut get);
-            if !error.is_null() {
-                let header = header(size_of::<OldError>());
-                ((*self.api).destroy_error)(&mut OldError { header, error });
-            }
-        }
+        let header = Header { size: size_of::<GetStream>(), extension: null_mut() };
+        let mut get = GetStream { header, context: self.context, stream: null_mut() };
+        // SAFETY: a frame that runs an operation has the API.
+        self.succeeded(unsafe { ((*self.api).get_stream)(&mut get) });
         Stream(get.stream)
+    }
+
+    /// Takes what a function of the API has returned.
+    fn succeeded(&self, error: *mut c_void) -> bool {
+        if !error.is_null() {
+            let header = Header { size: size_of::<OldError>(), extension: null_mut() };
+            // SAFETY: the API has made the error, and it is ours to destroy.
+            unsafe { ((*self.api).destroy_error)(&mut OldError { header, error }) };
+        }
+        error.is_null()
     }
 }
 
@@ -257,6 +269,15 @@ struct Api {
     destroy_error: unsafe extern "C" fn(*mut OldError),
     register_handler: *const c_void,
     get_stream: unsafe extern "C" fn(*mut GetStream) -> *mut c_void,
+    unused: [*const c_void; 11],
+    get_run_id: unsafe extern "C" fn(*mut GetRunId) -> *mut c_void,
+}
+
+#[repr(C)]
+struct GetRunId {
+    header: Header,
+    context: *const c_void,
+    run_id: i64,
 }
 
 #[repr(C)]

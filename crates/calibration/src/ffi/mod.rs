@@ -8,10 +8,12 @@ mod frame;
 mod staging;
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use crate::count::{Keys, channel_extremes};
-use crate::sinks::{self, SinkId};
-use crate::{Average, Bf16, Element, F16, Summary, count};
+use crate::launches::Launches;
+use crate::sinks::{self, Sink, SinkId};
+use crate::{Average, BIN_LIMITS, Bf16, Element, F16, Summary, count};
 use frame::{Frame, Outcome};
 
 pub use staging::use_driver;
@@ -39,7 +41,8 @@ trait Operation {
 ///
 /// The operands are the shard; `index`; whether this device counts, which a replica does not; the
 /// shard's extent on each axis without the NaNs that pad it; and its first channel. The attributes
-/// `axis` and `channels` give the channel axis, or -1, and its whole length.
+/// `axis` and `channels` give the channel axis, or -1, and its whole length, and `bins` gives the
+/// most bins of the histogram.
 struct CountShard;
 
 /// Adds a whole batch's extremes to the averages.
@@ -47,6 +50,12 @@ struct CountShard;
 /// The operands are the maximum of the [`Keys`] of all shards; `index`; and whether this device is
 /// the one to do it.
 struct EndBatch;
+
+/// Where a call's counts go.
+enum Destination {
+    Sink(Arc<Sink>),
+    Launch(&'static Launches, i64, SinkId),
+}
 
 impl Operation for CountShard {
     fn run(frame: &mut Frame<'_>) -> Outcome<()> {
@@ -63,7 +72,7 @@ impl Operation for CountShard {
 
 fn count_shard<T: Element>(frame: &Frame<'_>, values: &[T]) -> Outcome<Vec<Keys>> {
     let names = names(frame)?;
-    let Some(sink) = sinks::find(sink_id(frame)?).filter(|_| frame.scalar(2) == Ok(1)) else {
+    let Some(sink) = Destination::of(frame)? else {
         return Ok(vec![Keys::NONE; names.len()]);
     };
     let (shape, extents) = (frame.shape(0)?, frame.operand::<i32>(3)?);
@@ -79,8 +88,10 @@ fn count_shard<T: Element>(frame: &Frame<'_>, values: &[T]) -> Outcome<Vec<Keys>
     }
     let (first_channel, channels) =
         (frame.scalar(4)? as usize, frame.integer("channels")? as usize);
+    let num_bins = usize::try_from(frame.integer("bins")?).ok().filter(|n| BIN_LIMITS.contains(n));
+    let num_bins = num_bins.ok_or("it has too few or too many bins")?;
     let count_part = |(name, part): (String, &[T])| {
-        let mut summary = count(part, sink.num_bins);
+        let mut summary = count(part, num_bins);
         if let Some(totals) = &mut summary.totals {
             totals.nan -= (part_size - unpadded) as u64;
         }
@@ -98,7 +109,7 @@ fn count_shard<T: Element>(frame: &Frame<'_>, values: &[T]) -> Outcome<Vec<Keys>
 
 impl Operation for EndBatch {
     fn run(frame: &mut Frame<'_>) -> Outcome<()> {
-        let Some(sink) = sinks::find(sink_id(frame)?).filter(|_| frame.scalar(2) == Ok(1)) else {
+        let Some(sink) = Destination::of(frame)? else {
             return Ok(());
         };
         for (name, keys) in names(frame)?.into_iter().zip(frame.operand::<Keys>(0)?) {
@@ -113,8 +124,24 @@ impl Operation for EndBatch {
     }
 }
 
-fn sink_id(frame: &Frame<'_>) -> Outcome<SinkId> {
-    Ok(SinkId(frame.integer("sink")? as u64))
+impl Destination {
+    /// There is none if this device does not count, or the calibration has ended.
+    fn of(frame: &Frame<'_>) -> Outcome<Option<Self>> {
+        let id = SinkId(frame.integer("sink")? as u64);
+        Ok(match (sinks::find(id), Launches::get()) {
+            _ if frame.scalar(2) != Ok(1) => None,
+            (Some(sink), _) => Some(Self::Sink(sink)),
+            (None, Some(launches)) => Some(Self::Launch(launches, frame.run_id()?, id)),
+            (None, None) => None,
+        })
+    }
+
+    fn add(&self, name: String, summary: Summary) {
+        match self {
+            Self::Sink(sink) => sink.add(name, summary),
+            Self::Launch(launches, launch, sink) => launches.add(*launch, *sink, name, summary),
+        }
+    }
 }
 
 fn names(frame: &Frame<'_>) -> Outcome<Vec<String>> {

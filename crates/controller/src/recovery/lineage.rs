@@ -41,6 +41,8 @@ pub struct ReplayPlan {
     pub pinned: FxHashSet<BufferId>,
     /// The held buffers that stay lost.
     pub lost: BTreeMap<BufferId, Obstacle>,
+    /// The ops whose counts stay lost.
+    pub uncounted: Vec<(OpId, Obstacle)>,
     /// All that the replay needs.
     pub workers: BTreeSet<WorkerId>,
     /// An earlier attempt that must end first.
@@ -76,7 +78,7 @@ impl Obstacle {
         }
     }
 
-    fn because(reason: impl Into<Arc<str>>) -> Self {
+    pub fn because(reason: impl Into<Arc<str>>) -> Self {
         Self::Reason(reason.into())
     }
 }
@@ -95,6 +97,8 @@ impl Controller {
         if let Some(veto) = veto {
             plan.abandoned = withheld.map(|n| (n, veto.clone())).collect();
             plan.lost = lost.into_iter().map(|(buffer, _)| (buffer, veto.clone())).collect();
+            let recounts = self.recounts(session).into_iter();
+            plan.uncounted = recounts.map(|(op, _)| (op, veto.clone())).collect();
             return plan;
         }
         let lineage = Lineage::new(self, own);
@@ -102,6 +106,12 @@ impl Controller {
             match &lineage.obstacles[n] {
                 Some(obstacle) => plan.abandoned.push((n, obstacle.clone())),
                 None => plan.redo[n] = true,
+            }
+        }
+        for (op, position) in self.recounts(session) {
+            match position.and_then(|n| lineage.obstacles[n].clone().map_or(Ok(n), Err)) {
+                Ok(n) => plan.redo[n] = true,
+                Err(obstacle) => plan.uncounted.push((op, obstacle)),
             }
         }
         let mut made = FxHashSet::default();

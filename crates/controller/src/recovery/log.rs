@@ -95,7 +95,7 @@ impl Log {
         self.entries.iter().rfind(|entry| entry.output_ids().contains(&buffer))
     }
 
-    fn position(&self, id: OpId) -> Option<usize> {
+    pub fn position(&self, id: OpId) -> Option<usize> {
         self.entries.binary_search_by_key(&id, |entry| entry.id).ok()
     }
 }

@@ -66,6 +66,7 @@ impl Controller {
 
     /// Takes the waits from an op whose error is withheld.
     pub(crate) fn log_outcome(&mut self, id: OpId) {
+        self.note_counts(id);
         let op = self.ops.live.get_mut(&id).expect("the op is unfinished");
         let (session, error) = (op.session, op.error.clone());
         let Some(own) = self.recoveries.get_mut(&session) else { return };

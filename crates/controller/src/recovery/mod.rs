@@ -8,11 +8,12 @@
 //! A loss fails ops as it does without recovery, but their errors are *withheld* (`pause`). Once the
 //! workers are back, `lineage` works out which logged ops must run again, and `replay` submits them
 //! as ordinary ops with new buffers. What the script has seen is compared on the way (`checks`), and
-//! its callbacks are answered from the log (`calls`). Whatever cannot be made again gets the
-//! withheld error, with the reason.
+//! its callbacks are answered from the log (`calls`). What programs count, they count once
+//! (`counts`). Whatever cannot be made again gets the withheld error, with the reason.
 
 mod calls;
 mod checks;
+mod counts;
 mod keep;
 mod lineage;
 mod log;
@@ -32,6 +33,7 @@ use byway_protocol::{
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::calls::{CallRecord, Recall};
+pub use self::counts::Collection;
 pub use self::keep::JobStep;
 pub use self::log::Outcome;
 use self::log::{Entry, Log};
@@ -76,6 +78,7 @@ pub struct Shared {
     calling: FxHashMap<i32, OpId>,
     /// The ops whose end a replay waits for.
     awaited: FxHashSet<OpId>,
+    counts: counts::Counts,
     last_kept: u64,
     is_ticking: bool,
 }
@@ -105,6 +108,7 @@ impl Shared {
             held_bytes: 0,
             calling: FxHashMap::default(),
             awaited: FxHashSet::default(),
+            counts: counts::Counts::default(),
             last_kept: 0,
             is_ticking: false,
         }
@@ -214,7 +218,7 @@ impl Controller {
 
     /// Whether an unfinished op keeps or mirrors buffers, and so is none of a script's.
     pub fn is_for_snapshot(&self, op: OpId) -> bool {
-        self.ops.live.get(&op).is_some_and(|op| matches!(op.kind, Kind::Keep | Kind::Mirror))
+        self.ops.live.get(&op).is_some_and(|op| op.kind.is_for_snapshot())
     }
 
     /// The id under which the caller knows an unfinished op, which may be running again.
@@ -255,6 +259,7 @@ impl Controller {
             return;
         }
         self.drop_kept(session);
+        self.end_recounts(session);
         let own = self.recoveries.remove(&session).expect("it was looked for");
         own.gate.into_ops().for_each(|op| self.unblock(op));
         for (wait, shards) in own.parked {

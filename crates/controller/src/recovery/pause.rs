@@ -75,7 +75,7 @@ impl Pause {
             Vec::from_iter(named.map(|(worker, cause)| format!("worker {worker} ({cause})")));
         match self.causes.len() {
             0 => "a worker".into(),
-            ..=NAMED_WORKERS => named.join(" and "),
+            1..=NAMED_WORKERS => named.join(" and "),
             count => format!("{} and {} more", named.join(", "), count - NAMED_WORKERS),
         }
     }

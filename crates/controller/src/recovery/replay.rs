@@ -111,7 +111,8 @@ impl Controller {
         pause.begin_replay();
         pause.replayed += redone().filter(|(entry, _)| entry.has_finished).count();
         pause.has_recovered |= !plan.workers.is_empty();
-        let mut obstacles = plan.abandoned.iter().map(|(_, why)| why).chain(plan.lost.values());
+        let obstacles = plan.abandoned.iter().map(|(_, why)| why).chain(plan.lost.values());
+        let mut obstacles = obstacles.chain(plan.uncounted.iter().map(|(_, why)| why));
         pause.failure = pause.failure.take().or(obstacles.find_map(|obstacle| match obstacle {
             Obstacle::Reason(reason) => Some(reason.to_string()),
             Obstacle::Expected(_) | Obstacle::Failure(_) => None,
@@ -134,6 +135,9 @@ impl Controller {
         }
         for (&buffer, obstacle) in &plan.lost {
             self.buffers.give_up(buffer, |loss| obstacle.error(loss));
+        }
+        for (op, obstacle) in &plan.uncounted {
+            self.recovery.counts.give_up(*op, |loss| obstacle.error(loss));
         }
         let gone =
             Vec::from_iter(self.topology().workers().filter(|&w| self.why_gone(w).is_some()));

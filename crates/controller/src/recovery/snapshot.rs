@@ -154,7 +154,10 @@ impl Controller {
         let (snapshots, logged) = (&own.snapshots, own.logged_ops());
         let is_full = logged >= limits.logged_ops;
         let Some((new_ops, since)) = snapshots.new_ops else {
-            let ended = || own.log.entries.iter().filter(|entry| !entry.is_open()).count();
+            let ended = || {
+                let ended = own.log.entries.iter().filter(|entry| !entry.is_open());
+                ended.filter(|entry| !self.recovery.counts.awaits(entry.id)).count()
+            };
             if is_full && own.pause.is_none() && ended() >= limits.logged_ops * 3 / 4 {
                 self.unprotect(
                     session,

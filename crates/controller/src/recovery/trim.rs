@@ -44,6 +44,7 @@ impl Controller {
         let mut is_needed = Vec::with_capacity(own.logged_ops());
         for entry in own.log.entries.iter().rev() {
             let stays = entry.is_open()
+                || self.recovery.counts.awaits(entry.id)
                 || (entry.id > own.snapshots.cut && entry.is_check() && !entry.is_final())
                 || to_make.range(entry.output_ids()).next().is_some();
             if stays && !entry.is_final() {

@@ -69,7 +69,8 @@ impl Caller {
         let digest = u128::from(index) << 64 | u128::from(argument);
         let site = Some(CallSite { launch: launch_id(position), index, digest });
         let body: CallBody = (reporter.op, worker, place, argument);
-        let call = ControllerRequest::Callback { queue: callbacks.queue, body: encode(&body), site };
+        let call =
+            ControllerRequest::Callback { queue: callbacks.queue, body: encode(&body), site };
         self.request = Some(reporter.uplink.ask(call));
         None
     }

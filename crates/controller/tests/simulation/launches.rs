@@ -158,6 +158,7 @@ impl Turn<'_> {
         };
         let results: Vec<_> = (0..rng.usize(..=2)).map(result).collect();
         let signature = Signature {
+            counts: false,
             has_side_effects: rng.f64() < effect / 10.,
             name: rng.u64(..).to_string(),
             results: results.iter().map(|spec| layout(spec)).collect(),

@@ -1,6 +1,5 @@
 //! Answers the `byway` command and the client package, whose requests never wait behind a session.
 
-mod calibration;
 mod dump;
 mod imports;
 mod session;
@@ -13,7 +12,7 @@ use byway_protocol::{
 };
 use byway_transport::Stream;
 
-use self::calibration::Calibration;
+use crate::calibrations::Calibration;
 use crate::driver::Driver;
 use crate::logs::Reader;
 use crate::observe::{Observer, Scope, Trace};
@@ -64,8 +63,8 @@ impl Connection {
             AdminRequest::DescribeSafetensors(location) => {
                 encode(&describe(driver, location).await?)
             }
-            AdminRequest::OpenCalibration { sink, num_bins } => {
-                self.calibration = Some(Calibration::open(driver, sink, num_bins).await?);
+            AdminRequest::OpenCalibration { sink } => {
+                self.calibration = Some(Calibration::open(driver, sink));
                 Bytes::new()
             }
             AdminRequest::ReadCalibration => {

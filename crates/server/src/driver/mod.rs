@@ -19,6 +19,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 pub use self::core::{Caller, Core, Waiter};
+use crate::calibrations::Calibrations;
 use crate::options::Options;
 
 const REPLACEMENT_STEP: Duration = Duration::from_millis(20);
@@ -30,19 +31,26 @@ struct Shared {
     options: Options,
     core: Mutex<Core>,
     timer_moved: Notify,
+    calibrations: Arc<Calibrations>,
 }
 
 impl Driver {
     /// Starts keeping time on the current runtime.
     pub fn start(options: Options) -> Self {
         let core = Mutex::new(Core::new(&options));
-        let driver = Self(Arc::new(Shared { options, core, timer_moved: Notify::new() }));
+        let (timer_moved, calibrations) = Default::default();
+        let driver = Self(Arc::new(Shared { options, core, timer_moved, calibrations }));
+        tokio::spawn(Calibrations::keep_collecting(driver.clone()));
         tokio::spawn(driver.clone().keep_time());
         driver
     }
 
     pub fn options(&self) -> &Options {
         &self.0.options
+    }
+
+    pub fn calibrations(&self) -> &Arc<Calibrations> {
+        &self.0.calibrations
     }
 
     /// Lets `change` hand over events, and then carries out all that follows from them.

@@ -44,6 +44,7 @@ impl Observer {
             preempted: counters.is_preempted.into(),
             relayed_bytes: counters.relayed_bytes,
             programs: self.compiler.counts(),
+            calibrations: self.driver.calibrations().count(),
             seconds: counters.began.elapsed().as_secs_f64(),
             trace: self.tracer.status(),
         };

@@ -26,6 +26,9 @@ macro_rules! layout {
 /// Stands for the two C fields of a [`Header`].
 const HEADER: &str = "struct_size and extension_start";
 
+/// Stands for C fields that only take room.
+const UNUSED: &str = "";
+
 #[test]
 fn the_structs_are_laid_out_as_in_jaxlibs_header() {
     let structs = [
@@ -47,7 +50,10 @@ fn the_structs_are_laid_out_as_in_jaxlibs_header() {
             header: HEADER, version: "api_version", private: "internal_api",
             create_error: "XLA_FFI_Error_Create", read_error: "XLA_FFI_Error_GetDetails",
             destroy_error: "XLA_FFI_Error_Destroy", register_handler: "XLA_FFI_Handler_Register",
-            get_stream: "XLA_FFI_Stream_Get",
+            get_stream: "XLA_FFI_Stream_Get", unused: UNUSED, get_run_id: "XLA_FFI_RunId_Get",
+        }),
+        layout!(GetRunId == "XLA_FFI_RunId_Get_Args" {
+            header: HEADER, context: "ctx", run_id: "run_id",
         }),
         layout!(OldError == "XLA_FFI_Error_Destroy_Args" { header: HEADER, error: "error" }),
         layout!(GetStream == "XLA_FFI_Stream_Get_Args" {
@@ -100,6 +106,9 @@ fn a_field_in_the_wrong_place_is_named() {
 }
 
 fn field(of: &str, name: &str, offset: usize, size: usize) -> Vec<String> {
+    if name == UNUSED {
+        return Vec::new();
+    }
     if name != HEADER {
         return vec![
             format!("{offset} == offsetof({of}, {name})"),
