@@ -108,11 +108,12 @@ def test_the_position_survives_a_workers_replacement(cluster, rows):
 
 def test_a_run_fed_by_grain_loses_a_worker_and_sees_each_example_once(cluster):
     before = cluster.status()["controller"]["relayed_bytes"]
+    incarnation = cluster.status()["workers"][-1]["incarnation"]
     script = [sys.executable, ROOT / "examples/grain_loading.py", "--kill-at=20"]
     printed = run([BYWAY, "run", "--connect", cluster.address, *script], timeout=280).stdout
-    assert "a worker was lost: resuming at step 16" in printed
+    assert "killing the last worker at step 20" in printed
+    assert cluster.status()["workers"][-1]["incarnation"] > incarnation
     assert "2048 of 2048 examples were seen exactly once" in printed
-    losses = re.findall(r"step 17: loss (\S+)", printed)
-    assert len(losses) == 2 and losses[0] == losses[1]
+    assert re.findall(r"step (\d+): loss", printed) == [str(step) for step in range(32)]
     one_batch = 64 * 1024 * 4
     assert cluster.status()["controller"]["relayed_bytes"] - before < one_batch

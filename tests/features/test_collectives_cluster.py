@@ -139,14 +139,14 @@ def test_replacement_of_a_lost_worker_takes_part(ones):
     assert values(all_reduce(ones, "sum")) == [4] * 4
 
 
-def test_diloco_learns_and_carries_on_without_a_slice(tmp_path):
+def test_diloco_learns_and_carries_on_through_a_lost_worker(tmp_path):
     text = tmp_path / "text.txt"
     text.write_text("The quick brown fox jumps over the lazy dog.\n" * 20)
     options = ["--text", text, "--rounds=4", "--inner-steps=6", "--lose-slice-in=2"]
     output = byway_run([ROOT / "examples/diloco.py", *options], 3, 1, flags=["--slices=3"]).stdout
     rounds = re.findall(r"loss ([\d.]+) on (\d) slices", output)
-    assert [slices for _, slices in rounds] == ["3", "2", "2", "2"]
-    assert "lost group 2" in output
+    assert [slices for _, slices in rounds] == ["3"] * 4
+    assert "killing a worker of slice 2" in output
     losses = [float(loss) for loss, _ in rounds]
     assert losses == sorted(losses, reverse=True)
     assert losses[-1] < losses[0] / 2
