@@ -9,7 +9,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use byway_array::{DeviceId, MemoryKind, ShardSpec};
@@ -341,11 +341,17 @@ impl Buffer {
     }
 
     /// Like [`array`](Self::array), for a launch that alone holds it and will overwrite it. `drain`
-    /// waits for earlier launches, and frees what they held. Blocks.
-    pub fn donate(&self, engine: &Arc<dyn Engine>, drain: &dyn Fn()) -> Result<EngineObject> {
+    /// waits for earlier launches, and frees what they held. If the snapshot that kept it has been
+    /// dropped, `eviction` is how long its tasks get to let go. Blocks.
+    pub fn donate(
+        &self,
+        engine: &Arc<dyn Engine>,
+        drain: &dyn Fn(),
+        eviction: Option<Instant>,
+    ) -> Result<EngineObject> {
         let (shards, readers) = match &*self.state.lock() {
             State::Ready { exclusive: Some(Exclusive { shards, readers }), .. }
-                if !self.is_kept() =>
+                if !self.is_kept() || eviction.is_some() =>
             {
                 (Some(shards.clone()), Some(readers.clone()))
             }
@@ -362,6 +368,11 @@ impl Buffer {
                 // XLA lets go of an argument a moment after its launch has ended.
                 for pause in (0..5).filter(|_| was_lent && readers.strong_count() > 0) {
                     std::thread::sleep(Duration::from_millis(pause * pause));
+                    drain();
+                }
+                while readers.strong_count() > 0 && eviction.is_some_and(|end| Instant::now() < end)
+                {
+                    std::thread::sleep(Duration::from_millis(5));
                     drain();
                 }
                 readers.strong_count() == 0

@@ -51,7 +51,13 @@ pub fn gather(
             budget.count_duplicate(if is_kept(arg) { 0 } else { copied });
             duplicate(engine, port, arg)?
         } else {
-            array(engine, port, arg, &|buffer| buffer.donate(engine, drain))?
+            // Bytes that a snapshot has kept are copied into the engine, and the others are moved.
+            let is_copied = !budget.has_own_memory
+                && arg.shards().any(|(buffer, _)| buffer.is_kept() && buffer.has_bytes());
+            let must_move = is_copied && evicts(budget, with_copy);
+            needed = if is_copied && !must_move { with_copy } else { needed };
+            let eviction = must_move.then(|| Instant::now() + EVICTION_TIMEOUT);
+            array(engine, port, arg, &|buffer| buffer.donate(engine, drain, eviction))?
         });
     }
     Ok(arrays)
@@ -104,13 +110,17 @@ fn is_kept(arg: &Input) -> bool {
     arg.shards().any(|(buffer, _)| buffer.is_kept())
 }
 
+/// Drops all snapshots if there is no room for so many bytes, and returns whether that was so.
+fn evicts(budget: &MemoryBudget, needed: u64) -> bool {
+    budget.admit(needed).inspect_err(|_| budget.shares.evict()).is_err()
+}
+
 /// Takes a shared argument away from a snapshot if there is no room for so many bytes, and returns
 /// whether nobody else holds it then. Blocks.
 fn is_given_up(arg: &Input, budget: &MemoryBudget, needed: u64) -> bool {
-    if !is_kept(arg) || budget.admit(needed).is_ok() {
+    if !is_kept(arg) || !evicts(budget, needed) {
         return false;
     }
-    budget.shares.evict();
     let end = Instant::now() + EVICTION_TIMEOUT;
     while is_shared(arg) && Instant::now() < end {
         std::thread::sleep(Duration::from_millis(5));
