@@ -122,9 +122,10 @@ impl Buffers {
         (!has_failed).then_some(part).into_iter().chain(shards)
     }
 
-    /// Replaces the errors of a held buffer that were waiting for a recovery.
+    /// Replaces the errors of a buffer that were waiting for a recovery, if anyone still cares.
     pub fn give_up(&mut self, id: BufferId, reword: impl Fn(&Error) -> Error) {
-        let Rare { error, lost, .. } = self.held_mut(id).rare();
+        let Some(buffer) = self.live.get_mut(&id) else { return };
+        let Rare { error, lost, .. } = buffer.rare();
         let errors = error.iter_mut().chain(lost.iter_mut().map(|loss| &mut loss.1));
         errors.filter(|error| error.is_recoverable).for_each(|error| *error = reword(error));
     }

@@ -64,6 +64,11 @@ impl Controller {
             kept.buffer.take_if(|old| names.0.contains_key(old));
         }
         self.move_handles(session, &names);
+        // Only now, since other shards of the same buffers may have been made again.
+        for (&buffer, obstacle) in &plan.lost {
+            self.buffers.give_up(buffer, |loss| obstacle.error(loss));
+        }
+        self.resume_waits(session);
         // The survivors must make room before the new buffers arrive.
         self.buffers.flush(&mut self.actions);
         self.recovery.must_review = true;
@@ -132,9 +137,6 @@ impl Controller {
             let error = obstacle.error(loss);
             self.fail_withheld(session, &mut entries[*n], &error);
         }
-        for (&buffer, obstacle) in &plan.lost {
-            self.buffers.give_up(buffer, |loss| obstacle.error(loss));
-        }
         let gone =
             Vec::from_iter(self.topology().workers().filter(|&w| self.why_gone(w).is_some()));
         let own = self.own(session);
@@ -182,6 +184,8 @@ impl Controller {
             let kept = own.kept.get_mut(id).expect("it was planned so");
             kept.buffer = Some(first.nth(n));
             names.0.insert(old, (first.nth(n), (!kept.is_whole).then(|| kept.form.clone())));
+            // The new buffer has no other shards.
+            kept.is_whole = true;
         }
         own.gate.repeats.insert(op);
         let all = Vec::from_iter(due.into_values().map(|id| (id, &own.kept[&id])));
@@ -210,11 +214,10 @@ impl Controller {
     fn move_handles(&mut self, session: SessionId, names: &Renaming) {
         let (buffers, topology) = (&mut self.buffers, self.placements.topology());
         let own = self.recoveries.get_mut(&session).expect("the session recovers");
-        let mut parked = std::mem::take(&mut own.parked);
         let arrays = self.sessions.get_mut(&session).expect("it is open").arrays.values_mut();
         let held = arrays.flatten().flatten().map(|array| &mut array.shards);
         let mut old = Vec::new();
-        for shards in held.chain(parked.iter_mut().flat_map(|(_, shards)| shards)) {
+        for shards in held.chain(own.parked.iter_mut().flat_map(|(_, shards)| shards)) {
             let has_failed = |part| buffers.final_error(part, topology).is_some();
             let rename = |old: ShardRef| match has_failed((old.buffer, Some(old.device))) {
                 true => old,
@@ -240,7 +243,10 @@ impl Controller {
             }
         }
         old.iter().for_each(|shards| buffers.release(shards));
-        for (wait, shards) in parked {
+    }
+
+    fn resume_waits(&mut self, session: SessionId) {
+        for (wait, shards) in std::mem::take(&mut self.own(session).parked) {
             self.wait_for_shards(session, wait, shards.iter());
             shards.iter().for_each(|shards| self.buffers.release(shards));
             self.waits.advance(wait, None);
