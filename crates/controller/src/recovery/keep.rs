@@ -233,8 +233,8 @@ impl Controller {
             kept.jobs -= 1;
             kept.state = if is_safe { State::Mirrored } else { kept.state };
         }
-        let has_news =
-            job.purpose == Purpose::Snapshot || (job.mirroring.is_some() && own.pause.is_some());
+        let is_awaited = own.pause.is_some() || own.snapshots.needs_repair;
+        let has_news = job.purpose == Purpose::Snapshot || (job.mirroring.is_some() && is_awaited);
         match job.purpose {
             Purpose::Snapshot => {
                 let mirroring = job.mirroring.map_or(Duration::ZERO, |(began, _)| now - began);

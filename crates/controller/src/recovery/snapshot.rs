@@ -110,16 +110,17 @@ impl Snapshots {
 
 impl Controller {
     pub(super) fn review_snapshots(&mut self, session: SessionId) {
+        // In a pause, copies are made only once they can go where they belong.
+        let (is_whole, own) = (self.membership.up == self.workers.len(), self.own(session));
+        if own.snapshots.needs_repair && (is_whole || own.pause.is_none()) && self.repair(session) {
+            self.own(session).snapshots.needs_repair = !is_whole;
+        }
         let own = self.own(session);
         if !own.gate.is_idle() || own.pause.as_ref().is_some_and(|pause| pause.is_draining) {
             return;
         }
         if let Some(round) = own.snapshots.under_way.take_if(|round| round.jobs == 0) {
             self.end_snapshot(session, round);
-        }
-        let (is_whole, own) = (self.membership.up == self.workers.len(), self.own(session));
-        if own.pause.is_none() && own.snapshots.needs_repair && self.repair(session) {
-            self.own(session).snapshots.needs_repair = !is_whole;
         }
         let snapshots = &self.recoveries[&session].snapshots;
         let is_idle = snapshots.new_ops.is_none() && snapshots.under_way.is_none();
