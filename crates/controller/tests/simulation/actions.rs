@@ -85,12 +85,20 @@ impl World {
     }
 
     fn warn(&mut self, message: &str) {
+        let session = || {
+            let (_, rest) = message.split_once("client ").expect("it names no client");
+            SessionId(rest[..1].parse().unwrap())
+        };
         if let Some((_, reason)) = message.split_once("not protected against a lost worker: ") {
-            return self.check_unprotected(reason);
+            return self.check_unprotected(session(), reason);
         }
         if message.contains("goes on with the new one") {
-            let has_noise = self.clients.iter().any(|client| client.has_run_noise);
-            assert!(has_noise && self.config.recovery.mode == RecoveryMode::Loose, "{message}");
+            let is_loose = self.config.recovery.mode == RecoveryMode::Loose;
+            assert!(is_loose && self.has_differed(session()), "a false warning: {message}");
+        }
+        let has_given_up = message.contains("only in part") || message.contains("not recovered");
+        if has_given_up && !message.contains("gave another value") {
+            self.sightings.excuse(session());
         }
         let situations = [
             ("has waited", "launch reported as stalled"),
@@ -128,7 +136,10 @@ impl World {
             Action::Answer(to, number, answer) => self.answer(to, number, answer),
             Action::Callback(queue, message) => self.deliver(queue, message),
             Action::Forget(_, uploads, kept) => self.host_io.forget(&uploads, &kept),
-            Action::Recovering(session, true) => assert!(self.server.recovering.insert(session)),
+            Action::Recovering(session, true) => {
+                assert!(self.server.recovering.insert(session));
+                self.outages.begin_pause(session);
+            }
             Action::Recovering(session, false) => assert!(self.server.recovering.remove(&session)),
         }
     }

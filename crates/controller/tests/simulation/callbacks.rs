@@ -3,7 +3,7 @@
 //! A client gives each call its own answer, also where the arguments are equal, and the launch's
 //! results depend on those answers. No call may reach the client twice.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use byway_controller::Event;
@@ -12,7 +12,7 @@ use byway_protocol::{
     Result, SessionId, WorkerId, decode, encode, launch_id,
 };
 
-use crate::fabric::{self, NOISE};
+use crate::fabric;
 use crate::scenario::HEARTBEAT_INTERVAL;
 use crate::worker::Reporter;
 use crate::world::World;
@@ -34,6 +34,8 @@ pub struct Calls {
     /// The argument of each, by its record, its worker and its place.
     made: BTreeMap<(usize, WorkerId, u32), Vec<u64>>,
     running: Vec<RunningCall>,
+    /// The sessions that have had a call running during a pause.
+    in_pause: BTreeSet<SessionId>,
 }
 
 struct RunningCall {
@@ -69,7 +71,8 @@ impl Caller {
         let digest = u128::from(index) << 64 | u128::from(argument);
         let site = Some(CallSite { launch: launch_id(position), index, digest });
         let body: CallBody = (reporter.op, worker, place, argument);
-        let call = ControllerRequest::Callback { queue: callbacks.queue, body: encode(&body), site };
+        let call =
+            ControllerRequest::Callback { queue: callbacks.queue, body: encode(&body), site };
         self.request = Some(reporter.uplink.ask(call));
         None
     }
@@ -79,6 +82,10 @@ impl Calls {
     /// When the oldest call that has no answer was made.
     pub fn oldest(&self) -> Option<Instant> {
         self.running.iter().map(|call| call.began).min()
+    }
+
+    pub fn has_run_in_pause(&self, session: SessionId) -> bool {
+        self.in_pause.contains(&session) || self.is_running_in(session)
     }
 
     pub fn is_running_in(&self, session: SessionId) -> bool {
@@ -101,7 +108,7 @@ impl World {
         assert!(is_new, "an effect twice: call {place} of op {first} on worker {worker}");
         earlier.push(argument);
         if earlier.len() == 1 {
-            self.server.see(session, argument & NOISE);
+            self.sightings.see(session, argument);
         }
         fabric.counters.count("effect: callback run");
         let mut ends = self.server.now;
@@ -127,6 +134,7 @@ impl World {
             return false;
         };
         let RunningCall { queue, number, answer, .. } = running.swap_remove(index);
+        self.calls.in_pause.extend(self.server.recovering.get(&SessionId(queue.0)));
         self.server.handle(Event::CallbackAnswered { queue, number, answer });
         true
     }

@@ -129,12 +129,12 @@ impl Turn<'_> {
         client.requests_left -= 1;
         client.granted = client.granted.map(|granted| granted - 1);
         self.check_log();
-        let odds = if self.fabric.recovers { 300 } else { 60 };
-        if self.fabric.rng.u32(..odds * 5 / 2) == 0 {
+        let rate = self.fabric.rates.interrupt;
+        if self.fabric.rng.f64() < rate / 2.5 {
             self.close()
-        } else if self.fabric.rng.u32(..odds) == 0 {
+        } else if self.fabric.rng.f64() < rate {
             self.interrupt()
-        } else if self.fabric.recovers && self.fabric.rng.u32(..4 * odds) == 0 {
+        } else if self.fabric.recovers && self.fabric.rng.f64() < rate / 4. {
             self.opt_out()
         } else {
             self.request()
@@ -233,7 +233,7 @@ impl Turn<'_> {
         let logged = self.server.controller.recovery_status(self.client.session).logged_ops;
         let most = self.config.limits.logged_ops + GRANTED as usize + self.client.overfill;
         assert!(logged <= most, "a log has {logged} entries");
-        if self.server.model.records.len() == 200 && most < 50 && logged > 0 {
+        if self.server.model.records.len() == 100 && most < 50 && logged > 0 {
             self.fabric.counters.count("recovery: log bounded in a long run");
         }
     }

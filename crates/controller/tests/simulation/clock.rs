@@ -8,6 +8,7 @@ use std::time::Instant;
 use byway_controller::Event;
 use byway_protocol::{Report, WorkerId};
 
+use crate::client::Client;
 use crate::fabric::Fabric;
 use crate::process::{Health, Process};
 use crate::scenario::{HEARTBEAT_INTERVAL, HEARTBEAT_TIMEOUT};
@@ -40,6 +41,7 @@ impl World {
     /// Whether a fault is under way that only time can end.
     pub fn waits_for_time(&self) -> bool {
         self.waits_for_outage()
+            || self.clients.iter().any(|client| self.waits_for_trim(client))
             || self.calls.oldest().is_some()
             || self.processes().any(|process| {
                 let is_stalled = process.worker.as_ref().is_some_and(|w| w.launcher.is_stalled());
@@ -77,6 +79,12 @@ impl World {
             self.check_deadlines();
         }
         true
+    }
+
+    /// A log whose entries end after it has filled is looked at again on a timer.
+    fn waits_for_trim(&self, client: &Client) -> bool {
+        let logged = || self.server.controller.recovery_status(client.session).logged_ops;
+        client.is_paused && logged() >= self.config.limits.logged_ops
     }
 
     fn silent_workers(&mut self) -> Vec<WorkerId> {

@@ -4,7 +4,7 @@
 //! losses can all be recovered from must show none of them to a client.
 
 use byway_controller::{RecoveryMode, Rerun};
-use byway_protocol::{Code, Error, WorkerId};
+use byway_protocol::{Code, Error, SessionId, WorkerId};
 
 use crate::client::Client;
 use crate::fabric;
@@ -30,10 +30,14 @@ impl World {
         let record = &self.server.model.records[number];
         let client = self.clients.iter().find(|client| client.session == record.session).unwrap();
         let case = Case { world: self, client, lineage: self.server.model.lineage(number) };
+        // A session that has closed has no snapshot and no recovery, and nobody reads its errors.
+        let is_of_closing = error.code == Code::Cancelled
+            || error.is_recoverable
+            || error.message == shares::dropped().message;
         let excuse = match error.message.rsplit_once(GIVEN_UP) {
+            _ if record.is_orphan && is_of_closing => Some("error: cancelled"),
             _ if error.is_recoverable => client.has_opted_out.then_some("error: recovery disabled"),
             Some((_, reason)) => case.for_giving_up(reason),
-            None if record.is_orphan && error.code == Code::Cancelled => Some("error: cancelled"),
             None => case.for_failure(&error.message),
         };
         let Some(excuse) = excuse else {
@@ -43,10 +47,11 @@ impl World {
     }
 
     /// Checks a warning that a session has lost its protection.
-    pub fn check_unprotected(&mut self, reason: &str) {
+    pub fn check_unprotected(&mut self, session: SessionId, reason: &str) {
         assert!(self.may_be_unprotected(reason), "unprotected without an excuse: {reason}");
         self.fabric.counters.count("recovery: session unprotected");
-        self.server.has_been_unprotected = true;
+        self.server.unprotected.insert(session);
+        self.sightings.excuse(session);
     }
 
     fn may_be_unprotected(&self, reason: &str) -> bool {
@@ -69,6 +74,9 @@ impl Case<'_> {
         let is_exact = config.recovery.mode == RecoveryMode::Exact;
         let is_colocated = self.any(|record| record.traits.rerun == Some(Rerun::Never));
         let is_tight = config.recovery.memory < AMPLE_MEMORY;
+        let is_unprotected = server.unprotected.contains(&self.client.session);
+        let has_differed = self.world.has_differed(self.client.session);
+        let is_exhausted = outages.exhausted.contains(&self.client.session);
         let named = |slots: &std::collections::BTreeSet<WorkerId>| {
             slots.iter().any(|slot| reason.starts_with(&format!("worker {slot} ")))
         };
@@ -77,17 +85,16 @@ impl Case<'_> {
             ("is not replaced again", named(&outages.abandoned), "given up: no replacement"),
             ("was not back within", named(&outages.timed_out), "given up: timeout"),
             ("both copies", outages.has_had_double_loss, "given up: both copies lost"),
-            // The only copy of a result that cannot be made again was lost before it was mirrored.
-            ("both copies", is_colocated || is_tight, "given up: source lost"),
             ("both copies", outages.has_evicted, "given up: unprotected"),
-            ("has no snapshot, since", server.has_been_unprotected, "given up: unprotected"),
-            ("is in no snapshot", server.has_been_unprotected, "given up: unprotected"),
+            ("has no snapshot, since", is_unprotected, "given up: unprotected"),
+            ("is in no snapshot", is_unprotected, "given up: unprotected"),
+            ("has been dropped", outages.has_evicted || is_unprotected, "given up: unprotected"),
             ("not fit --recovery-memory", is_tight, "given up: memory"),
-            ("more losses came", outages.losses > 5, "given up: too many losses"),
+            ("more losses came", is_exhausted, "given up: too many losses"),
             ("at each of 5 tries", self.any(|r| r.losses >= 5), "given up: too many losses"),
             ("Ctrl-C ended the wait", self.client.has_interrupted, "given up: Ctrl-C"),
             ("deals with lost workers itself", self.client.has_opted_out, "given up: disabled"),
-            ("gave another value", self.client.has_run_noise, "given up: another value"),
+            ("gave another value", has_differed, "given up: another value"),
             ("may have kept state", is_colocated && is_exact, "given up: colocated state"),
             ("runs only once", is_colocated, "given up: colocated results"),
             (
@@ -103,7 +110,7 @@ impl Case<'_> {
 
     /// For an error that is no loss.
     fn for_failure(&self, message: &str) -> Excuse {
-        let World { config, fabric, server, outages, .. } = self.world;
+        let World { config, fabric, server, .. } = self.world;
         let (session, is) = (self.client.session, |error: Error| *error.message == *message);
         let faults = || fabric.faulted.iter().filter(|&&op| server.model.session(op) == session);
         let is_ours = |op| match server.model.number(op) {
@@ -114,15 +121,15 @@ impl Case<'_> {
             return Some("error: fault");
         }
         if let Some((name, _)) = message.split_once(" has lost a worker at each of 3 tries") {
-            let culprit = self.lineage.iter().find(|record| record.traits.name == name)?;
-            return self.for_blame(culprit);
+            let mut culprits = self.lineage.iter().filter(|record| record.traits.name == name);
+            return culprits.find_map(|culprit| self.for_blame(culprit));
         }
         let has_deadline = config.launch_deadline.is_some();
         // A collective that fails by itself may take the next one of its session with it.
         let may_overtake = has_deadline
             || self.client.has_interrupted
             || self.client.has_opted_out
-            || self.client.has_run_noise
+            || self.world.has_differed(session)
             || server.has_waited_for_callback
             || faults().next().is_some();
         let excuses = [
@@ -137,18 +144,7 @@ impl Case<'_> {
                 "error: callback timed out",
             ),
             (
-                is(shares::dropped())
-                    && (outages.has_evicted
-                        || server.has_been_unprotected
-                        || self.client.has_opted_out),
-                "error: snapshot dropped",
-            ),
-            (
                 message == "the download is not logged" && self.client.has_opted_out,
-                "error: recovery disabled",
-            ),
-            (
-                message.contains("deals with lost workers itself") && self.client.has_opted_out,
                 "error: recovery disabled",
             ),
         ];

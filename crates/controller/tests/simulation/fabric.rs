@@ -9,7 +9,7 @@ use byway_array::DeviceId;
 use byway_controller::{Config, RecoveryMode};
 use byway_protocol::{Code, Epoch, Error, OpId, ShardRef, Topology, WorkerId};
 use fastrand::Rng;
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::scenario::{Defect, HEARTBEAT_INTERVAL, Rates};
 
@@ -65,14 +65,14 @@ pub struct Rendezvous {
 
 /// How often each situation has arisen.
 #[derive(Default)]
-pub struct Counters(BTreeMap<&'static str, u64>);
+pub struct Counters(FxHashMap<&'static str, u64>);
 
 impl Fabric {
     pub fn new(mut rng: Rng, config: &Config, defect: Option<Defect>, now: Instant) -> Self {
         let workers = config.workers as usize;
         let recovers = config.recovery.mode != RecoveryMode::Off;
         Self {
-            rates: Rates::draw(&mut rng, recovers, defect),
+            rates: Rates::draw(&mut rng, config, defect),
             recovers,
             width: [1, 2048][rng.usize(..2)],
             rng,
@@ -162,7 +162,9 @@ impl Counters {
 
 impl fmt::Display for Counters {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|(what, count)| writeln!(f, "{count:>10} {what}"))
+        BTreeMap::from_iter(&self.0)
+            .iter()
+            .try_for_each(|(what, count)| writeln!(f, "{count:>10} {what}"))
     }
 }
 

@@ -139,8 +139,8 @@ impl World {
                 return self.host_io.pulls.push(record);
             }
             Some(value) => {
-                let noise = value.iter().fold(0, |all, element| all | element & fabric::NOISE);
-                self.server.see(self.server.model.records[record].session, noise);
+                let session = self.server.model.records[record].session;
+                value.iter().for_each(|&row| self.sightings.see(session, row));
             }
             None => assert!(outcome.is_err(), "a download has ended without its bytes"),
         }

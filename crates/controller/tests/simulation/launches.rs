@@ -99,7 +99,10 @@ impl Turn<'_> {
         let results = results.into_iter().enumerate().map(result).collect();
         let inputs = args.iter().flat_map(|arg| arg.shards.clone()).collect();
         let record = self.expect(op, self.fabric.homes(devices), inputs, results);
+        let is_noisy = Quirk::of(&program) == Quirk::Noisy;
+        let status = || self.server.controller.recovery_status(self.client.session);
         self.server.model.records[record].traits = Traits {
+            noisy_since: is_noisy.then(|| status().snapshots),
             name: signature.name.clone(),
             callbacks: program.callbacks.clone(),
             has_side_effects: signature.has_side_effects,

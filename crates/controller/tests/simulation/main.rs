@@ -1,6 +1,7 @@
 //! Drives the real controller with simulated clients and workers, under random delays and faults.
 //!
 //! A seed decides everything, so a failure repeats with `make simulate SEEDS=<seed>..<seed + 1>`.
+//! With `BYWAY_TRACE=1`, that prints every event and action of the controller.
 
 mod actions;
 mod callbacks;
@@ -21,6 +22,8 @@ mod requests;
 mod scenario;
 mod server;
 mod shares;
+mod sightings;
+mod situations;
 mod stalls;
 mod tasks;
 mod team;
@@ -35,49 +38,9 @@ use scenario::Defect;
 use world::World;
 
 const QUICK_SEEDS: u64 = 300;
+const LONG_SEEDS: u64 = 10_000;
 
-const MOST_FINDINGS: usize = 500;
-
-/// What a healthy set of seeds must have come across, or it would prove little.
-const SITUATIONS: &[&str] = &[
-    "argument overwritten",
-    "collective aborted",
-    "collective completed",
-    "download checked",
-    "error: cancelled",
-    "error: data loss",
-    "error: deadline",
-    "error: fault",
-    "error: interrupted",
-    "error: overtaken",
-    "fan-out: command came through a leader",
-    "fan-out: command that a leader owed came directly",
-    "fan-out: connection to a leader broke",
-    "fan-out: launch reported by a leader",
-    "fan-out: leader lost with commands to pass on",
-    "heartbeat: worker answered just in time",
-    "heartbeat: worker lost",
-    "join: event of a replaced worker",
-    "join: one too many",
-    "join: out of order",
-    "join: replacement",
-    "join: replacement before the loss",
-    "join: worker could not start",
-    "join: worker lost before the cluster formed",
-    "launch hung",
-    "launch reported as stalled",
-    "launch stalled",
-    "piece fetched",
-    "probe answered",
-    "run refused",
-    "session granted launches",
-    "session paused",
-    "session resumed",
-    "shards trimmed",
-    "worker crashed",
-    "worker froze",
-    "worker suspended",
-];
+const MOST_FINDINGS: usize = 20;
 
 #[test]
 fn every_handle_ends_in_its_value_or_its_cause_and_nothing_hangs_or_leaks() {
@@ -93,11 +56,12 @@ fn every_handle_ends_in_its_value_or_its_cause_and_nothing_hangs_or_leaks() {
         }
     });
     print!("{total}");
-    assert!(findings.is_empty(), "these seeds failed:\n{}", findings.join("\n"));
+    assert!(findings.is_empty(), "{} seeds failed", findings.len());
     println!("{} seeds passed", seeds.end - seeds.start);
-    if seeds.end - seeds.start >= QUICK_SEEDS {
-        let missed: Vec<_> = SITUATIONS.iter().filter(|what| !total.has(what)).collect();
-        assert!(missed.is_empty(), "no seed came across {missed:?}");
+    for (least, wanted) in [(QUICK_SEEDS, situations::COMMON), (LONG_SEEDS, situations::RARE)] {
+        let missed: Vec<_> = wanted.iter().filter(|what| !total.has(what)).collect();
+        let is_short = seeds.end - seeds.start < least;
+        assert!(is_short || missed.is_empty(), "no seed came across {missed:?}");
     }
 }
 
@@ -146,6 +110,11 @@ fn a_replay_that_contradicts_what_a_client_has_seen_is_found() {
     assert_found(Defect::UncheckedDownloads, "a contradiction");
 }
 
+#[test]
+fn a_recovery_that_gives_up_without_need_is_found() {
+    assert_found(Defect::NeedlessGivingUp, "an error without an excuse");
+}
+
 #[track_caller]
 fn assert_found(defect: Defect, kind: &str) {
     let finding = (0..QUICK_SEEDS).find_map(|seed| simulate(seed, Some(defect)).err());
@@ -167,7 +136,11 @@ fn simulate_all(seeds: impl Iterator<Item = u64>) -> (Counters, Vec<String>) {
         Ok(()) => None,
         Err(finding) => Some(format!("seed {seed}: {finding}")),
     };
-    let findings = seeds.filter_map(check).take(MOST_FINDINGS).collect();
+    let findings = seeds
+        .filter_map(check)
+        .inspect(|finding| println!("{finding}"))
+        .take(MOST_FINDINGS)
+        .collect();
     (total, findings)
 }
 

@@ -72,7 +72,8 @@ impl World {
         let slot = WorkerId(fabric.rng.u32(..self.config.workers));
         let kind = match std::mem::take(&mut self.outages.is_loss_due) {
             true => 0,
-            false => fabric.rng.u8(..if fabric.recovers { 14 } else { 9 }),
+            false if fabric.rng.f64() < fabric.rates.eviction => 13,
+            false => fabric.rng.u8(..if fabric.recovers { 13 } else { 9 }),
         };
         let is_running = |process: &&mut Process| process.health == Health::Running;
         let Some(process) = self.slots[slot.index()].as_mut().filter(is_running) else { return };

@@ -72,6 +72,8 @@ pub struct Traits {
     pub callbacks: Option<Callbacks>,
     pub has_side_effects: bool,
     pub is_lethal: bool,
+    /// If it is not deterministic, how many snapshots its session had completed before it.
+    pub noisy_since: Option<u64>,
     /// Of a feature's task.
     pub rerun: Option<Rerun>,
 }

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use byway_controller::Event;
-use byway_protocol::{OpId, WorkerId};
+use byway_protocol::{OpId, SessionId, WorkerId};
 
 use crate::process::{Health, Process};
-use crate::scenario::HEARTBEAT_INTERVAL;
+use crate::scenario::{Defect, HEARTBEAT_INTERVAL};
 use crate::world::World;
 
 #[derive(Default)]
@@ -21,10 +21,16 @@ pub struct Outages {
     /// Whether two failure domains have had losses without a complete refill between them.
     pub has_had_double_loss: bool,
     pub has_evicted: bool,
+    /// The sessions that have had five more losses after the first of a pause.
+    pub exhausted: BTreeSet<SessionId>,
+    /// For each session, the losses that its latest pause has had to deal with.
+    pause_losses: BTreeMap<SessionId, usize>,
     /// Whether work of a recovery has just been sent that is to be hit by a loss.
     pub is_loss_due: bool,
     /// The unfinished ops that keep or mirror buffers.
     pub snapshot_ops: Vec<OpId>,
+    /// The ops that keep, mirror or restore, each with what the loss of its worker is counted as.
+    pub own_work: BTreeMap<OpId, &'static str>,
     /// Whether a replay has begun since the last loss.
     pub is_replaying: bool,
     /// Since when each slot has had no worker that is up.
@@ -51,6 +57,11 @@ impl Outages {
         self.delays.get(&slot).is_some_and(|delay| !matches!(delay, Delay::Until(at) if *at <= now))
     }
 
+    pub fn begin_pause(&mut self, session: SessionId) {
+        self.pause_losses.insert(session, 0);
+        self.add_losses(session, self.down_since.len().max(1));
+    }
+
     pub fn end_delays(&mut self) {
         self.delays.clear();
     }
@@ -62,6 +73,12 @@ impl Outages {
     pub fn note_up(&mut self, slot: WorkerId) {
         self.down_since.remove(&slot);
     }
+
+    fn add_losses(&mut self, session: SessionId, count: usize) {
+        let losses = self.pause_losses.get_mut(&session).expect("it has had a pause");
+        *losses += count;
+        self.exhausted.extend((*losses > 5).then_some(session));
+    }
 }
 
 impl World {
@@ -71,10 +88,11 @@ impl World {
         if !self.fabric.recovers || !self.membership.is_formed {
             return;
         }
-        self.count_loss();
+        self.count_loss(lost);
         self.server.model.charge_loss(lost);
         let (outages, fabric) = (&mut self.outages, &mut self.fabric);
         outages.losses += 1;
+        self.server.recovering.iter().for_each(|&session| outages.add_losses(session, 1));
         if lost.is_up {
             outages.exposed.insert(match outages.is_one_domain {
                 true => slot.to_string(),
@@ -82,6 +100,9 @@ impl World {
             });
         }
         outages.has_had_double_loss |= outages.exposed.len() > 1;
+        if fabric.defect == Some(Defect::NeedlessGivingUp) {
+            return self.server.handle(Event::NoReplacement(slot));
+        }
         if fabric.rng.f64() >= fabric.rates.late_replacement {
             return;
         }
@@ -112,10 +133,7 @@ impl World {
     pub fn review_refill(&mut self) {
         let (outages, controller) = (&mut self.outages, &self.server.controller);
         outages.snapshot_ops.retain(|&op| controller.is_for_snapshot(op));
-        if outages.down_since.is_empty()
-            && outages.snapshot_ops.is_empty()
-            && self.server.recovering.is_empty()
-        {
+        if outages.down_since.is_empty() && outages.snapshot_ops.is_empty() {
             outages.exposed.clear();
             let mut domains = self.slots.iter().flatten().map(|p| &p.registration.failure_domain);
             let first = domains.next();
@@ -158,13 +176,18 @@ impl World {
         }
     }
 
-    fn count_loss(&mut self) {
+    fn count_loss(&mut self, lost: &Process) {
         let (outages, counters) = (&mut self.outages, &mut self.fabric.counters);
         match (outages.snapshot_ops.is_empty(), outages.exposed.is_empty()) {
             (true, _) => {}
             (false, true) => counters.count("loss: during a snapshot"),
             (false, false) => counters.count("loss: during a refill"),
         }
+        if outages.down_since.len() > 1 {
+            counters.count("loss: while another worker is down");
+        }
+        let unanswered = lost.unanswered.iter().filter_map(|op| outages.own_work.get(op));
+        BTreeSet::from_iter(unanswered).into_iter().for_each(|situation| counters.count(situation));
         if std::mem::take(&mut outages.is_replaying) && !self.server.recovering.is_empty() {
             counters.count("loss: during a replay");
         }

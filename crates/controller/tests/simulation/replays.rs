@@ -24,6 +24,11 @@ impl World {
             return;
         }
         if let Command::Task(task) = command {
+            // A callback may be waiting for it, so it waits for no check.
+            let is_shown = matches!(task.work, Work::Download { .. }) && record.outcome.is_none();
+            if is_shown && self.calls.has_run_in_pause(task.session) {
+                self.sightings.excuse(task.session);
+            }
             assert_eq!(task.attempt as usize, record.attempts.len(), "a wrong attempt number");
         }
         if !record.attempts.is_empty() {
@@ -62,6 +67,11 @@ impl World {
             _ if record.traits.callbacks.is_some() => (true, "effect: launch with callbacks again"),
             _ => (true, "recovery: op run again"),
         };
+        // A snapshot ends the evidence, and an unfinished op may still need what came before it.
+        let snapshots = || self.server.controller.recovery_status(record.session).snapshots;
+        if record.traits.noisy_since.is_some_and(|since| snapshots() > since) {
+            self.sightings.excuse(record.session);
+        }
         assert!(is_allowed, "an effect twice: {record:?}");
         self.fabric.counters.count(situation);
     }
@@ -70,6 +80,12 @@ impl World {
         assert!(self.fabric.recovers, "a snapshot without recovery");
         let model = &mut self.server.model;
         model.note_own_op(task.op, task.session);
+        let situation = match work {
+            SnapshotWork::Keep(_) => "loss: of a worker that is keeping",
+            SnapshotWork::Mirror { .. } => "loss: of a worker that is mirroring",
+            SnapshotWork::Restore(_) => "loss: of a worker that is restoring",
+        };
+        self.outages.own_work.insert(task.op, situation);
         match work {
             SnapshotWork::Keep(first) => {
                 for (n, input) in task.inputs.iter().enumerate() {

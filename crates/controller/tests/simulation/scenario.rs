@@ -13,6 +13,7 @@ pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(40);
 /// With this much memory and room in the log, a recovery has no right to miss either.
 pub const AMPLE_MEMORY: u64 = 1 << 30;
 pub const AMPLE_LOG: usize = 4096;
+const AMPLE_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// A bug that a test puts into the simulated cluster, to show that the simulation finds it.
 #[derive(Clone, Copy, PartialEq)]
@@ -35,6 +36,8 @@ pub enum Defect {
     UnloggedCallbacks,
     /// The controller is not shown the bytes of downloads, so it cannot compare them.
     UncheckedDownloads,
+    /// The controller is told that no replacement will come, although one does.
+    NeedlessGivingUp,
 }
 
 /// The chances of faults.
@@ -56,13 +59,26 @@ pub struct Rates {
     pub noise: f64,
     /// That a launch is the one of its run that kills workers.
     pub lethal: f64,
+    /// That a request is a Ctrl-C. It also scales how often a client leaves or turns recovery off.
+    pub interrupt: f64,
+    /// That one of the cluster's faults is a worker that drops its shares.
+    pub eviction: f64,
 }
 
 impl Rates {
-    pub fn draw(rng: &mut Rng, recovers: bool, defect: Option<Defect>) -> Self {
+    pub fn draw(rng: &mut Rng, config: &Config, defect: Option<Defect>) -> Self {
+        let recovers = config.recovery.mode != RecoveryMode::Off;
+        // Where the limits excuse nothing, losses are often the only faults.
+        let is_ample = config.recovery.memory == AMPLE_MEMORY
+            && config.limits.logged_ops == AMPLE_LOG
+            && config.recovery.timeout == Some(AMPLE_TIMEOUT);
+        let has_only_losses = is_ample && rng.u8(..3) > 0;
         // Faults would end most deadlocks that swapped collectives cause.
         if defect == Some(Defect::SwappedCollectives) {
             return Self::default();
+        }
+        if defect == Some(Defect::UncheckedDownloads) {
+            return Self { cluster_fault: 0.002, noise: 0.5, ..Self::default() };
         }
         let mut rate = |rates: [f64; 4]| rates[rng.usize(..4)];
         if !recovers {
@@ -70,6 +86,16 @@ impl Rates {
                 op_fault: rate([0., 0.003, 0.01, 0.04]),
                 stall: rate([0., 0., 0.01, 0.04]),
                 cluster_fault: rate([0., 0.001, 0.003, 0.01]),
+                interrupt: 1. / 60.,
+                ..Self::default()
+            };
+        }
+        if has_only_losses {
+            return Self {
+                cluster_fault: rate([0.0005, 0.001, 0.002, 0.004]),
+                aimed_loss: rate([0., 0., 0.01, 0.05]),
+                effect: rate([0., 0., 0.2, 0.6]),
+                noise: rate([0., 0., 0., 0.3]),
                 ..Self::default()
             };
         }
@@ -83,6 +109,8 @@ impl Rates {
             effect: rate([0., 0.1, 0.3, 0.6]),
             noise: rate([0., 0., 0., 0.3]),
             lethal: rate([0., 0., 0., 0.05]),
+            interrupt: rate([0., 0., 0.003, 0.01]),
+            eviction: rate([0., 0., 0.1, 0.2]),
         }
     }
 }
@@ -95,7 +123,7 @@ pub fn draw_config(rng: &mut Rng, defect: Option<Defect>) -> Config {
     };
     let recovery = draw_recovery(rng, defect);
     let recovers = recovery.mode != RecoveryMode::Off;
-    let has_deadline = rng.bool() && (!recovers || rng.bool()) && defect.is_none();
+    let has_deadline = rng.bool() && (!recovers || rng.u8(..4) == 0) && defect.is_none();
     Config {
         recovery,
         workers: rng.u32(1..=5),
@@ -108,7 +136,7 @@ pub fn draw_config(rng: &mut Rng, defect: Option<Defect>) -> Config {
         limits: Limits {
             session_ops: [2, 8, 1024][rng.usize(..3)],
             window_micros: [100, 30_000, 30_000][rng.usize(..3)],
-            logged_ops: [8, 24, AMPLE_LOG, AMPLE_LOG][rng.usize(..4)],
+            logged_ops: [8, 24, AMPLE_LOG][rng.usize(..6).min(2)],
             snapshot_interval: Duration::from_millis([16, 40, 160][rng.usize(..3)]),
         },
         nonce: rng.u64(..),
@@ -119,14 +147,16 @@ fn draw_recovery(rng: &mut Rng, defect: Option<Defect>) -> RecoveryConfig {
     use Defect::*;
     use RecoveryMode::*;
     let mode = match defect {
-        Some(OverwrittenSnapshot | UnloggedCallbacks | UncheckedDownloads) => Exact,
+        Some(OverwrittenSnapshot | UnloggedCallbacks | UncheckedDownloads | NeedlessGivingUp) => {
+            Exact
+        }
         Some(_) => Off,
         None => [Off, Exact, Exact, Loose][rng.usize(..4)],
     };
     let timeout = match rng.u8(..20) {
         0 => None,
         1..6 => Some(rng.u32(2..12) * HEARTBEAT_INTERVAL),
-        _ => Some(Duration::from_secs(3600)),
+        _ => Some(AMPLE_TIMEOUT),
     };
     let memory = if rng.u8(..4) == 0 { 1 << rng.u32(8..22) } else { AMPLE_MEMORY };
     RecoveryConfig { mode, timeout, memory }

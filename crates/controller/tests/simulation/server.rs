@@ -3,12 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Instant;
 
-use byway_controller::{
-    Action, Config, Controller, Event, RecoveryMode, Request, RequestId, Response,
-};
+use byway_controller::{Action, Config, Controller, Event, Request, RequestId, Response};
 use byway_protocol::{Handle, Result, SessionId, WorkerId};
 
-use crate::fabric::{NOISE, Value};
+use crate::fabric::Value;
 use crate::membership::Applicant;
 use crate::model::Model;
 
@@ -21,13 +19,10 @@ pub struct Server {
     pub host_buffers: BTreeMap<(SessionId, Handle), (Vec<WorkerId>, Value)>,
     /// The sessions that are in a pause.
     pub recovering: BTreeSet<SessionId>,
-    /// Whether any session has been said to have lost its protection.
-    pub has_been_unprotected: bool,
+    /// The sessions that have been said to have lost their protection.
+    pub unprotected: BTreeSet<SessionId>,
     /// Whether a client has been running callbacks for as long as its timeout.
     pub has_waited_for_callback: bool,
-    /// For each session, the noise in the values that it has seen.
-    seen: BTreeMap<SessionId, u64>,
-    mode: RecoveryMode,
     /// The actions that came before an immediate response.
     earlier: VecDeque<Action>,
     last_request: u64,
@@ -50,11 +45,9 @@ pub enum Waiter {
 impl Server {
     pub fn new(config: Config, now: Instant) -> Self {
         Self {
-            mode: config.recovery.mode,
             recovering: BTreeSet::new(),
-            has_been_unprotected: false,
+            unprotected: BTreeSet::new(),
             has_waited_for_callback: false,
-            seen: BTreeMap::new(),
             controller: Controller::new(config, now),
             now,
             model: Model::default(),
@@ -75,14 +68,6 @@ impl Server {
 
     pub fn poll(&mut self) -> Option<Action> {
         self.earlier.pop_front().or_else(|| self.next_action())
-    }
-
-    /// Notes the noise in a value that a client is shown. All must come from the same run.
-    pub fn see(&mut self, session: SessionId, noise: u64) {
-        let seen = self.seen.entry(session).or_default();
-        *seen |= noise;
-        let agrees = *seen != NOISE || self.mode == RecoveryMode::Loose;
-        assert!(agrees, "a contradiction: client {session} has seen the values of two runs");
     }
 
     pub fn next_id(&mut self) -> RequestId {

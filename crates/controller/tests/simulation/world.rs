@@ -19,6 +19,7 @@ use crate::process::{Health, Process};
 use crate::race::Race;
 use crate::scenario::{Defect, HEARTBEAT_INTERVAL, Rates, draw_config};
 use crate::server::Server;
+use crate::sightings::Sightings;
 use crate::worker::Worker;
 
 /// A run that takes more steps than this is taken never to end.
@@ -35,6 +36,7 @@ pub struct World {
     pub host_io: HostIo,
     pub calls: Calls,
     pub outages: Outages,
+    pub sightings: Sightings,
     /// Into how many failure domains the workers fall, at most.
     pub domains: u32,
     /// The newest launch that each session has had on each worker.
@@ -79,7 +81,7 @@ impl World {
         let (mut rng, now) = (Rng::with_seed(seed), Instant::now());
         let config = draw_config(&mut rng, defect);
         let recovers = config.recovery.mode != RecoveryMode::Off;
-        let longest = if recovers && rng.u8(..40) == 0 { 400 } else { 70 };
+        let longest = if recovers && rng.u8(..60) == 0 { 300 } else { 60 };
         let client = |n| Client::new(SessionId(n), rng.usize(10..longest), rng.u8(..4) == 0);
         Self {
             clients: (0..1 + seed % 3).map(client).collect(),
@@ -92,6 +94,7 @@ impl World {
             host_io: HostIo::default(),
             calls: Calls::default(),
             outages: Outages::default(),
+            sightings: Sightings::default(),
             launched: BTreeMap::new(),
             commands: 0,
             next_beat: now + HEARTBEAT_INTERVAL,
@@ -121,6 +124,7 @@ impl World {
             true => self.count_losses_unseen(),
             false => self.server.model.check_causes(&mut self.fabric),
         }
+        self.check_sightings();
         assert!(self.host_io.is_empty(), "a leak in the server");
         assert!(self.server.controller.is_empty(), "a leak in the controller");
         assert!(self.server.host_buffers.is_empty(), "an upload was neither fed nor discarded");
@@ -170,7 +174,8 @@ impl World {
             if self.fabric.rng.f64() < rate {
                 self.disturb();
             }
-            if !self.server.recovering.is_empty() && self.fabric.rng.u32(..3000) == 0 {
+            let is_paused = !self.server.recovering.is_empty();
+            if is_paused && self.fabric.rng.f64() < self.fabric.rates.interrupt / 5. {
                 self.step_in();
             }
             if self.fabric.rng.f64() < self.tick_rate {
