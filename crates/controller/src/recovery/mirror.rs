@@ -156,7 +156,7 @@ impl Controller {
         if outcome.is_err() {
             own.snapshots.needs_repair = true;
             if let (Some(pause), Purpose::Repair) = (&mut own.pause, job.purpose) {
-                pause.attempts += 1;
+                pause.count_loss(self.recovery.losses);
             }
             made.clear();
         }

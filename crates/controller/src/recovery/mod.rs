@@ -77,6 +77,8 @@ pub struct Shared {
     /// The ops whose end a replay waits for.
     awaited: FxHashSet<OpId>,
     last_kept: u64,
+    /// How many workers have been lost so far.
+    losses: u64,
     is_ticking: bool,
 }
 
@@ -106,6 +108,7 @@ impl Shared {
             calling: FxHashMap::default(),
             awaited: FxHashSet::default(),
             last_kept: 0,
+            losses: 0,
             is_ticking: false,
         }
     }
@@ -125,6 +128,7 @@ impl Shared {
             is_final: false,
         });
         slot.generation += 1;
+        self.losses += 1;
         self.must_review = true;
     }
 

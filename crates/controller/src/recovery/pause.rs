@@ -33,7 +33,9 @@ pub struct Pause {
     /// Whether only the session's own unfinished ops stand in the way of that replay.
     pub is_draining: bool,
     /// How often a loss has come while it was catching up.
-    pub attempts: u8,
+    attempts: u8,
+    /// The number of the newest loss that it has counted.
+    counted: u64,
     /// How many ops that had finished have been run again.
     pub replayed: usize,
     /// Why something could not be made again.
@@ -62,6 +64,11 @@ impl Pause {
         self.is_draining
             || self.withheld >= limits.session_ops
             || stream.is_some_and(|stream| self.stalled.contains(&stream))
+    }
+
+    /// A loss counts once, though it may fail both a replay and the making of copies.
+    pub fn count_loss(&mut self, number: u64) {
+        self.attempts += u8::from(std::mem::replace(&mut self.counted, number) != number);
     }
 
     pub fn begin_replay(&mut self) {
@@ -233,7 +240,10 @@ impl Controller {
         own.snapshots.spoil();
         match &mut own.pause {
             Some(pause) if pause.is_waiting => return,
-            Some(pause) => (pause.is_waiting, pause.attempts) = (true, pause.attempts + 1),
+            Some(pause) => {
+                pause.is_waiting = true;
+                pause.count_loss(self.recovery.losses);
+            }
             None => {
                 let outages = self.recovery.slots.iter().flat_map(|slot| &slot.outage);
                 let began = outages.map(|outage| outage.began).max().unwrap_or(self.now);
@@ -244,6 +254,7 @@ impl Controller {
                     is_waiting: true,
                     is_draining: false,
                     attempts: 0,
+                    counted: self.recovery.losses,
                     replayed: 0,
                     failure: None,
                     has_recovered: false,
