@@ -276,6 +276,9 @@ impl<'a> Lineage<'a> {
                 )
             }
             (_, kind) if entry.peek().is_some_and(|rare| rare.is_incomplete) => match kind {
+                _ if entry.peek().is_some_and(|rare| rare.was_unprotected) => {
+                    "an upload came while the script had no snapshot".into()
+                }
                 Kind::Upload { .. } => "an upload did not fit --recovery-memory".into(),
                 _ => {
                     format!("the results of the callbacks of {label} did not fit --recovery-memory")

@@ -64,6 +64,8 @@ pub struct Rare {
     pub held_bytes: u64,
     /// Whether those did not fit, or have been dropped.
     pub is_incomplete: bool,
+    /// Whether it is an upload that was not kept because its session had no snapshot.
+    pub was_unprotected: bool,
     pub calls: Calls,
     /// The hash of a small download.
     pub seen: Option<Digest>,

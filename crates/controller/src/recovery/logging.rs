@@ -148,13 +148,14 @@ impl Controller {
             self.trim_for_room(session, bytes);
         }
         let held = self.recovery.held_bytes;
-        let fits = held + bytes <= memory && self.own(session).snapshots.is_worth_keeping();
+        let is_worth_keeping = self.own(session).snapshots.is_worth_keeping();
+        let fits = held + bytes <= memory && is_worth_keeping;
         if !fits || !is_roomy(held) {
             self.keep_results(id, !fits);
         }
         let rare = self.live_entry(id).expect("it is unfinished").rare();
         if !fits {
-            rare.is_incomplete = true;
+            (rare.is_incomplete, rare.was_unprotected) = (true, !is_worth_keeping);
             return Feed::Once;
         }
         rare.held_bytes = bytes;
