@@ -223,8 +223,9 @@ impl Controller {
 
     /// The shards that the session holds, less those that are kept or will be.
     fn unkept(&self, session: SessionId) -> Vec<Selection> {
-        let kept = self.recoveries[&session].kept.values().filter_map(|kept| kept.buffer);
-        let kept = FxHashSet::<BufferId>::from_iter(kept);
+        let kept = self.recoveries[&session].kept.values();
+        let usable = kept.filter(|kept| self.lost_share(kept).is_none());
+        let kept = FxHashSet::<BufferId>::from_iter(usable.filter_map(|kept| kept.buffer));
         let is_kept_anyway = |buffer| {
             let producer = self.buffers.producer(buffer).map(|op| &self.ops.live[&op]);
             producer.is_some_and(|op| {
