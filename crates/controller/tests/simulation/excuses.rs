@@ -87,6 +87,7 @@ impl Case<'_> {
             ("both copies", outages.has_had_double_loss, "given up: both copies lost"),
             ("both copies", outages.has_evicted, "given up: unprotected"),
             ("has no snapshot, since", is_unprotected, "given up: unprotected"),
+            ("had no snapshot", is_unprotected, "given up: unprotected"),
             ("is in no snapshot", is_unprotected, "given up: unprotected"),
             ("has been dropped", outages.has_evicted || is_unprotected, "given up: unprotected"),
             ("not fit --recovery-memory", is_tight, "given up: memory"),
