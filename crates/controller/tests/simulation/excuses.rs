@@ -86,6 +86,8 @@ impl Case<'_> {
             ("was not back within", named(&outages.timed_out), "given up: timeout"),
             ("both copies", outages.has_had_double_loss, "given up: both copies lost"),
             ("both copies", outages.has_evicted, "given up: unprotected"),
+            // What is left of such an array is in no snapshot until the next one is complete.
+            ("is in no snapshot", outages.has_had_double_loss, "given up: both copies lost"),
             ("has no snapshot, since", is_unprotected, "given up: unprotected"),
             ("had no snapshot", is_unprotected, "given up: unprotected"),
             ("is in no snapshot", is_unprotected, "given up: unprotected"),
