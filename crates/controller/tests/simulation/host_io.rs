@@ -125,6 +125,7 @@ impl World {
         let record = self.server.model.check_download(op, &value);
         let is_hidden = self.fabric.defect == Some(Defect::UncheckedDownloads);
         let payload = if self.is_large(&value) || is_hidden { Bytes::new() } else { bytes };
+        let size = if is_hidden && !self.is_large(&value) { 0 } else { size };
         if self.server.model.records[record].outcome.is_none() && !self.is_pulling(record) {
             self.host_io.offers.insert(record, (from, value));
         }

@@ -124,11 +124,15 @@ pub fn draw_config(rng: &mut Rng, defect: Option<Defect>) -> Config {
     let recovery = draw_recovery(rng, defect);
     let recovers = recovery.mode != RecoveryMode::Off;
     let has_deadline = rng.bool() && (!recovers || rng.u8(..4) == 0) && defect.is_none();
+    let (workers, team_size) = match defect {
+        Some(Defect::RelayedTooSoon | Defect::SkippedFlush) => (5, Some(5)),
+        _ => (rng.u32(1..=5), [None, Some(2), Some(3), Some(5)][rng.usize(..4)]),
+    };
     Config {
         recovery,
-        workers: rng.u32(1..=5),
+        workers,
         slices: None,
-        team_size: [None, Some(2), Some(3), Some(5)][rng.usize(..4)],
+        team_size,
         heartbeat_timeout,
         stall_warning: 3 * HEARTBEAT_INTERVAL,
         launch_deadline: has_deadline.then(|| rng.u32(4..20) * HEARTBEAT_INTERVAL),
