@@ -80,6 +80,8 @@ pub struct Shared {
     awaited: FxHashSet<OpId>,
     counts: counts::Counts,
     last_kept: u64,
+    /// How many workers have been lost so far.
+    losses: u64,
     is_ticking: bool,
 }
 
@@ -110,6 +112,7 @@ impl Shared {
             awaited: FxHashSet::default(),
             counts: counts::Counts::default(),
             last_kept: 0,
+            losses: 0,
             is_ticking: false,
         }
     }
@@ -129,6 +132,7 @@ impl Shared {
             is_final: false,
         });
         slot.generation += 1;
+        self.losses += 1;
         self.must_review = true;
     }
 
