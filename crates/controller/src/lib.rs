@@ -68,6 +68,7 @@ pub use membership::{Incarnation, Process, Slot};
 pub use ops::Activity;
 pub use placement::WorkerSet;
 pub use plans::{Bodies, FeatureTask, Plan, Rerun, Value};
+pub use recovery::Collection;
 pub use sessions::SessionSize;
 pub use stalls::Straggler;
 
@@ -180,6 +181,7 @@ impl Controller {
             Event::PartSent(upload) => self.part_sent(upload),
             Event::UploadFailed(upload, error) => self.fail(upload, error),
             Event::DownloadEnded(session, download) => self.download_ended(session, download),
+            Event::Collected(round) => self.collected(*round),
             Event::PlanFinished(id, result) => self.plan_finished(id, result),
             Event::OpenCallbackQueue(queue) => self.open_callback_queue(queue),
             Event::CloseCallbackQueue(queue) => self.close_callback_queue(queue),

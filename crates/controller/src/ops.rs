@@ -65,6 +65,8 @@ pub enum Kind {
         parts: Vec<(Handle, WorkerSet)>,
         /// How many are not on their way yet.
         unsent: usize,
+        /// Whether an earlier attempt has called for them, so that the client sends them no more.
+        is_repeat: bool,
     },
     Download,
     Transfer,
@@ -118,6 +120,13 @@ impl Ops {
 
     pub fn live_mut(&mut self, id: OpId) -> &mut Op {
         self.live.get_mut(&id).expect("the op is unfinished")
+    }
+}
+
+impl Kind {
+    /// Whether it keeps or mirrors buffers, and so is none of a script's ops.
+    pub fn is_for_snapshot(&self) -> bool {
+        matches!(self, Self::Keep | Self::Mirror)
     }
 }
 
@@ -211,7 +220,7 @@ impl Controller {
         let mut producers = Vec::new();
         let down = workers.iter().find_map(|&worker| self.down_error(session, worker));
         let closed = (!self.sessions.contains_key(&session)).then(client_gone);
-        let error = self.inspect(inputs.iter(), &mut producers).err().or(down).or(closed);
+        let error = self.inspect(&inputs, &mut producers).err().or(down).or(closed);
         let error = error.or_else(|| self.refusal(session, &kind, &workers));
         let mut blockers = usize::from(self.enter_gate(session, id, entry, &kind));
         for producer in producers {
@@ -289,10 +298,11 @@ impl Controller {
             self.publish(id);
         }
         let op = self.ops.live.remove(&id).expect("the op is unfinished");
+        self.retire_counts(id, &op);
         self.retire(id, &op);
         self.recovery.note_finished(id, &op);
         if let Some(session) = self.sessions.get_mut(&op.session) {
-            session.unfinished -= 1;
+            session.unfinished -= usize::from(!op.kind.is_for_snapshot());
             self.parked.may_move = true;
             if session.full && session.unfinished <= self.config.limits.session_ops * 3 / 4 {
                 session.full = false;
@@ -313,7 +323,7 @@ impl Controller {
         workers: &WorkerSet,
     ) -> Vec<OpId> {
         let Some(session) = self.sessions.get_mut(&session) else { return Vec::new() };
-        session.unfinished += 1;
+        session.unfinished += usize::from(!kind.is_for_snapshot());
         session.full |= session.unfinished >= self.config.limits.session_ops;
         let last = &mut session.last_launch;
         let mut leaders: Vec<OpId> = match kind {
@@ -330,11 +340,13 @@ impl Controller {
         leaders
     }
 
-    fn inspect<'a>(
-        &self,
-        mut inputs: impl Iterator<Item = &'a Shards>,
-        producers: &mut Vec<OpId>,
-    ) -> Result<()> {
-        inputs.try_for_each(|input| self.buffers.inspect(input, self.topology(), producers))
+    /// An error that no recovery will undo comes before one that it may.
+    fn inspect(&self, inputs: &[Shards], producers: &mut Vec<OpId>) -> Result<()> {
+        let (buffers, map) = (&self.buffers, self.topology());
+        let outcome = inputs.iter().try_for_each(|input| buffers.inspect(input, map, producers));
+        outcome.map_err(|first| {
+            let mut parts = inputs.iter().flat_map(Shards::parts);
+            parts.find_map(|part| buffers.final_error(part, map)).cloned().unwrap_or(first)
+        })
     }
 }

@@ -115,7 +115,7 @@ impl Controller {
                 origin: "an upload".into(),
             })]
             .into(),
-            kind: Kind::Upload { unsent: routes.len(), parts: routes },
+            kind: Kind::Upload { unsent: routes.len(), parts: routes, is_repeat: false },
             payload: TaskPayload::Shared(Work::Upload { parts }),
         };
         Ok(self.enqueue_with_results(session, op_spec, [Arc::new(spec)]).1)

@@ -35,6 +35,9 @@ pub struct Kept {
     pub state: State,
     /// Whether it was kept for being the result of an op, and not by a snapshot.
     pub is_result: bool,
+    /// Whether it stands for its buffer in a replay. A snapshot's does once all of that snapshot
+    /// does, or a program that is not deterministic could leave it at odds with the other arrays.
+    pub is_committed: bool,
     /// How many jobs name it.
     pub jobs: u32,
 }
@@ -140,6 +143,7 @@ impl Controller {
                 files: Vec::new(),
                 state: State::Keeping,
                 is_result: purpose != Purpose::Snapshot,
+                is_committed: purpose != Purpose::Snapshot,
                 jobs: 1,
             };
             self.own(session).kept.insert(first.nth(n), kept);
@@ -242,8 +246,8 @@ impl Controller {
             kept.jobs -= 1;
             kept.state = if is_safe { State::Mirrored } else { kept.state };
         }
-        let has_news =
-            job.purpose == Purpose::Snapshot || (job.mirroring.is_some() && own.pause.is_some());
+        let is_awaited = own.pause.is_some() || own.snapshots.needs_repair;
+        let has_news = job.purpose == Purpose::Snapshot || (job.mirroring.is_some() && is_awaited);
         match job.purpose {
             Purpose::Snapshot => {
                 let mirroring = job.mirroring.map_or(Duration::ZERO, |(began, _)| now - began);

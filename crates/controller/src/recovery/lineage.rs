@@ -8,7 +8,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use byway_array::DeviceId;
 use byway_protocol::{BufferId, Error, KeptId, OpId, SessionId, WorkerId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -16,6 +15,7 @@ use super::Recovery;
 use super::keep::{Kept, State};
 use super::log::{Entry, Outcome};
 use super::pause::{STATE_LOST, given_up};
+use crate::buffers::Part;
 use crate::ops::Kind;
 use crate::{Controller, RecoveryMode, Rerun};
 
@@ -41,13 +41,13 @@ pub struct ReplayPlan {
     pub pinned: FxHashSet<BufferId>,
     /// The held buffers that stay lost.
     pub lost: BTreeMap<BufferId, Obstacle>,
+    /// The ops whose counts stay lost.
+    pub uncounted: Vec<(OpId, Obstacle)>,
     /// All that the replay needs.
     pub workers: BTreeSet<WorkerId>,
     /// An earlier attempt that must end first.
     pub unfinished: Option<OpId>,
 }
-
-type Part = (BufferId, Option<DeviceId>);
 
 struct Lineage<'a> {
     controller: &'a Controller,
@@ -78,7 +78,7 @@ impl Obstacle {
         }
     }
 
-    fn because(reason: impl Into<Arc<str>>) -> Self {
+    pub fn because(reason: impl Into<Arc<str>>) -> Self {
         Self::Reason(reason.into())
     }
 }
@@ -97,6 +97,8 @@ impl Controller {
         if let Some(veto) = veto {
             plan.abandoned = withheld.map(|n| (n, veto.clone())).collect();
             plan.lost = lost.into_iter().map(|(buffer, _)| (buffer, veto.clone())).collect();
+            let recounts = self.recounts(session).into_iter();
+            plan.uncounted = recounts.map(|(op, _)| (op, veto.clone())).collect();
             return plan;
         }
         let lineage = Lineage::new(self, own);
@@ -104,6 +106,12 @@ impl Controller {
             match &lineage.obstacles[n] {
                 Some(obstacle) => plan.abandoned.push((n, obstacle.clone())),
                 None => plan.redo[n] = true,
+            }
+        }
+        for (op, position) in self.recounts(session) {
+            match position.and_then(|n| lineage.obstacles[n].clone().map_or(Ok(n), Err)) {
+                Ok(n) => plan.redo[n] = true,
+                Err(obstacle) => plan.uncounted.push((op, obstacle)),
             }
         }
         let mut made = FxHashSet::default();
@@ -205,8 +213,11 @@ impl<'a> Lineage<'a> {
             .producer(buffer)
             .map(|n| self.obstacles[n].clone().map_or(Source::Entry(n), Source::None));
         match (kept, by_op) {
+            (Some((_, kept, _)), Some(entry @ Source::Entry(_))) if !kept.is_committed => entry,
             (Some((id, _, None)), _) => Source::Kept(*id),
             (_, Some(entry @ Source::Entry(_))) | (None, Some(entry)) => entry,
+            // It has never had two copies, so what keeps its op from running is the reason.
+            (Some((_, kept, _)), Some(none)) if kept.state != State::Mirrored => none,
             (Some((_, _, Some(obstacle))), _) => Source::None(obstacle.clone()),
             (None, None) => {
                 Source::None(Obstacle::because("an array that it needs is in no snapshot"))
@@ -220,7 +231,8 @@ impl<'a> Lineage<'a> {
     }
 
     fn is_pinned(&self, buffer: BufferId, made: &FxHashSet<BufferId>) -> bool {
-        self.kept.get(&buffer).is_some_and(|kept| kept.2.is_none()) && !made.contains(&buffer)
+        let usable = self.kept.get(&buffer).filter(|(_, _, obstacle)| obstacle.is_none());
+        usable.is_some_and(|(_, kept, _)| kept.is_committed) && !made.contains(&buffer)
     }
 
     /// A save or a colocated call that is under way may take any time, and is not waited for.
@@ -274,6 +286,9 @@ impl<'a> Lineage<'a> {
                 )
             }
             (_, kind) if entry.peek().is_some_and(|rare| rare.is_incomplete) => match kind {
+                _ if entry.peek().is_some_and(|rare| rare.was_unprotected) => {
+                    "an upload came while the script had no snapshot".into()
+                }
                 Kind::Upload { .. } => "an upload did not fit --recovery-memory".into(),
                 _ => {
                     format!("the results of the callbacks of {label} did not fit --recovery-memory")

@@ -66,6 +66,8 @@ pub struct Rare {
     pub held_bytes: u64,
     /// Whether those did not fit, or have been dropped.
     pub is_incomplete: bool,
+    /// Whether it is an upload that was not kept because its session had no snapshot.
+    pub was_unprotected: bool,
     pub calls: Calls,
     /// The hash of a small download.
     pub seen: Option<Digest>,
@@ -97,7 +99,7 @@ impl Log {
         self.entries.iter().rfind(|entry| entry.output_ids().contains(&buffer))
     }
 
-    fn position(&self, id: OpId) -> Option<usize> {
+    pub fn position(&self, id: OpId) -> Option<usize> {
         self.entries.binary_search_by_key(&id, |entry| entry.id).ok()
     }
 }

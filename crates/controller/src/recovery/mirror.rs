@@ -168,8 +168,10 @@ impl Controller {
         let mut unfinished = Vec::new();
         if let Err(error) = &outcome {
             own.snapshots.needs_repair = true;
-            if let (Some(pause), Purpose::Repair) = (&mut own.pause, job.purpose) {
-                pause.attempts += u8::from(error.is_recoverable);
+            if let (Some(pause), Purpose::Repair) = (&mut own.pause, job.purpose)
+                && error.is_recoverable
+            {
+                pause.count_loss(self.recovery.losses);
             }
             unfinished.extend(made.drain(..).filter_map(|(id, copy)| file_name(id, &copy)));
         }

@@ -8,14 +8,15 @@
 //! A loss fails ops as it does without recovery, but their errors are *withheld* (`pause`). Once the
 //! workers are back, `lineage` works out which logged ops must run again, and `replay` submits them
 //! as ordinary ops with new buffers. What the script has seen is compared on the way (`checks`), and
-//! its callbacks are answered from the log (`calls`). Whatever cannot be made again gets the
-//! withheld error, with the reason.
+//! its callbacks are answered from the log (`calls`). What programs count, they count once
+//! (`counts`). Whatever cannot be made again gets the withheld error, with the reason.
 //!
 //! When workers leave and no others are at hand, the snapshots go to a folder (`storage`), and the
 //! sessions wait without a limit (`suspension`).
 
 mod calls;
 mod checks;
+mod counts;
 mod handover;
 mod keep;
 mod lineage;
@@ -34,11 +35,12 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use byway_protocol::{
-    Error, KeptId, OpId, Protection, RecoveryStatus, SessionId, Shards, WorkerId, launch_id,
+    Code, Error, KeptId, OpId, Protection, RecoveryStatus, SessionId, Shards, WorkerId, launch_id,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::calls::{CallRecord, Recall};
+pub use self::counts::Collection;
 pub use self::keep::JobStep;
 pub use self::log::Outcome;
 use self::log::{Entry, Log};
@@ -89,7 +91,10 @@ pub struct Shared {
     calling: FxHashMap<i32, OpId>,
     /// The ops whose end a replay waits for.
     awaited: FxHashSet<OpId>,
+    counts: counts::Counts,
     last_kept: u64,
+    /// How many workers have been lost so far.
+    losses: u64,
     is_ticking: bool,
     storage: storage::Storage,
     suspension: suspension::Suspension,
@@ -122,7 +127,9 @@ impl Shared {
             held_bytes: 0,
             calling: FxHashMap::default(),
             awaited: FxHashSet::default(),
+            counts: counts::Counts::default(),
             last_kept: 0,
+            losses: 0,
             is_ticking: false,
             storage: Default::default(),
             suspension: Default::default(),
@@ -154,6 +161,7 @@ impl Shared {
             })
             .is_planned &= is_planned;
         slot.generation += 1;
+        self.losses += 1;
         self.must_review = true;
     }
 
@@ -244,7 +252,7 @@ impl Controller {
 
     /// Whether an unfinished op keeps or mirrors buffers, and so is none of a script's.
     pub fn is_for_snapshot(&self, op: OpId) -> bool {
-        self.ops.live.get(&op).is_some_and(|op| matches!(op.kind, Kind::Keep | Kind::Mirror))
+        self.ops.live.get(&op).is_some_and(|op| op.kind.is_for_snapshot())
     }
 
     /// The id under which the caller knows an unfinished op, which may be running again.
@@ -297,6 +305,7 @@ impl Controller {
             return;
         }
         self.drop_kept(session);
+        self.end_recounts(session);
         let own = self.recoveries.remove(&session).expect("it was looked for");
         own.gate.into_ops().for_each(|op| self.unblock(op));
         for (wait, shards) in own.parked {
@@ -318,8 +327,17 @@ impl Controller {
         }
         let reason = "the script deals with lost workers itself";
         self.give_up(session, reason);
-        // What is left of a replay goes on as ordinary work.
-        self.end_recovery(session, &Error::invalid(reason));
+        let error = pause::given_up(&Error::new(Code::DataLoss, "a worker was lost"), reason);
+        // Without the log, what is left of a replay would lack its uploads and repeat its effects.
+        let own = self.ops.live.iter().filter(|(_, op)| op.session == session);
+        let replayed = own.filter(|(id, op)| match op.entry {
+            Some(first) => first != **id,
+            None => matches!(op.kind, Kind::Restore),
+        });
+        let mut replayed = Vec::from_iter(replayed.map(|(&id, _)| id));
+        replayed.sort_unstable();
+        replayed.into_iter().for_each(|id| self.fail(id, error.clone()));
+        self.end_recovery(session, &error);
     }
 
     pub(crate) fn tick_recovery(&mut self) {

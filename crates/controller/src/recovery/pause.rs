@@ -33,7 +33,9 @@ pub struct Pause {
     /// Whether only the session's own unfinished ops stand in the way of that replay.
     pub is_draining: bool,
     /// How often a loss has come while it was catching up.
-    pub attempts: u8,
+    attempts: u8,
+    /// The number of the newest loss that it has counted.
+    counted: u64,
     /// How many ops that had finished have been run again.
     pub replayed: usize,
     /// Why something could not be made again.
@@ -66,6 +68,11 @@ impl Pause {
             || stream.is_some_and(|stream| self.stalled.contains(&stream))
     }
 
+    /// A loss counts once, though it may fail both a replay and the making of copies.
+    pub fn count_loss(&mut self, number: u64) {
+        self.attempts += u8::from(std::mem::replace(&mut self.counted, number) != number);
+    }
+
     pub fn begin_replay(&mut self) {
         (self.is_waiting, self.is_draining, self.blocker, self.withheld) = (false, false, None, 0);
         self.stalled.clear();
@@ -82,7 +89,7 @@ impl Pause {
             Vec::from_iter(named.map(|(worker, cause)| format!("worker {worker} ({cause})")));
         match self.causes.len() {
             0 => "a worker".into(),
-            ..=NAMED_WORKERS => named.join(" and "),
+            1..=NAMED_WORKERS => named.join(" and "),
             count => format!("{} and {} more", named.join(", "), count - NAMED_WORKERS),
         }
     }
@@ -253,9 +260,13 @@ impl Controller {
     pub(super) fn begin_waiting(&mut self, session: SessionId, loss: &Error) {
         self.recovery.must_review = true;
         let own = self.recoveries.get_mut(&session).expect("the session recovers");
+        own.snapshots.spoil();
         match &mut own.pause {
             Some(pause) if pause.is_waiting => return,
-            Some(pause) => (pause.is_waiting, pause.attempts) = (true, pause.attempts + 1),
+            Some(pause) => {
+                pause.is_waiting = true;
+                pause.count_loss(self.recovery.losses);
+            }
             None => {
                 let outages = self.recovery.slots.iter().flat_map(|slot| &slot.outage);
                 let began = outages.map(|outage| outage.began).max().unwrap_or(self.now);
@@ -266,6 +277,7 @@ impl Controller {
                     is_waiting: true,
                     is_draining: false,
                     attempts: 0,
+                    counted: self.recovery.losses,
                     replayed: 0,
                     failure: None,
                     has_recovered: false,

@@ -22,12 +22,14 @@ use crate::{Action, Controller};
 struct Renaming(FxHashMap<BufferId, (BufferId, Option<Arc<BufferSpec>>)>);
 
 impl Renaming {
+    fn apply_to_shard(&self, ShardRef { buffer, device }: ShardRef) -> ShardRef {
+        let has_it = |form: &Arc<BufferSpec>| form.placement.devices.contains(&device);
+        let new = self.0.get(&buffer).filter(|(_, part)| part.as_ref().is_none_or(has_it));
+        ShardRef { buffer: new.map_or(buffer, |new| new.0), device }
+    }
+
     fn apply(&self, shards: &Shards) -> Shards {
-        let pick = |&ShardRef { buffer, device }: &ShardRef| {
-            let has_it = |form: &Arc<BufferSpec>| form.placement.devices.contains(&device);
-            let new = self.0.get(&buffer).filter(|(_, part)| part.as_ref().is_none_or(has_it));
-            ShardRef { buffer: new.map_or(buffer, |new| new.0), device }
-        };
+        let pick = |&old: &ShardRef| self.apply_to_shard(old);
         match shards {
             Shards::Whole(old) => match self.0.get(old) {
                 Some((new, None)) => Shards::Whole(*new),
@@ -62,6 +64,11 @@ impl Controller {
             kept.buffer.take_if(|old| names.0.contains_key(old));
         }
         self.move_handles(session, &names);
+        // Only now, since other shards of the same buffers may have been made again.
+        for (&buffer, obstacle) in &plan.lost {
+            self.buffers.give_up(buffer, |loss| obstacle.error(loss));
+        }
+        self.resume_waits(session);
         // The survivors must make room before the new buffers arrive.
         self.buffers.flush(&mut self.actions);
         self.recovery.must_review = true;
@@ -110,7 +117,8 @@ impl Controller {
         pause.begin_replay();
         pause.replayed += redone().filter(|(entry, _)| entry.has_finished).count();
         pause.has_recovered |= !plan.workers.is_empty();
-        let mut obstacles = plan.abandoned.iter().map(|(_, why)| why).chain(plan.lost.values());
+        let obstacles = plan.abandoned.iter().map(|(_, why)| why).chain(plan.lost.values());
+        let mut obstacles = obstacles.chain(plan.uncounted.iter().map(|(_, why)| why));
         pause.failure = pause.failure.take().or(obstacles.find_map(|obstacle| match obstacle {
             Obstacle::Reason(reason) => Some(reason.to_string()),
             Obstacle::Expected(_) | Obstacle::Failure(_) => None,
@@ -131,8 +139,8 @@ impl Controller {
             let error = obstacle.error(loss);
             self.fail_withheld(session, &mut entries[*n], &error);
         }
-        for (&buffer, obstacle) in &plan.lost {
-            self.buffers.give_up(buffer, |loss| obstacle.error(loss));
+        for (op, obstacle) in &plan.uncounted {
+            self.recovery.counts.give_up(*op, |loss| obstacle.error(loss));
         }
         let gone =
             Vec::from_iter(self.topology().workers().filter(|&w| self.why_gone(w).is_some()));
@@ -148,6 +156,9 @@ impl Controller {
         let entry = &mut self.own(session).log.entries[n];
         entry.inputs = entry.inputs.iter().map(|input| names.apply(&input)).collect();
         (entry.op, entry.first_output, entry.outcome) = (op, first_output, Outcome::Pending);
+        if let Kind::Upload { is_repeat, .. } = &mut entry.kind {
+            *is_repeat = entry.runs > 0;
+        }
         let (id, spec) = (entry.id, entry.spec());
         let (waits, groups) = entry.peek_mut().map_or_else(Default::default, |rare| {
             rare.calls.rewind();
@@ -178,6 +189,8 @@ impl Controller {
             let kept = own.kept.get_mut(id).expect("it was planned so");
             kept.buffer = Some(first.nth(n));
             names.0.insert(old, (first.nth(n), (!kept.is_whole).then(|| kept.form.clone())));
+            // The new buffer has no other shards.
+            kept.is_whole = true;
         }
         own.gate.repeats.insert(op);
         let all = Vec::from_iter(due.into_values().map(|id| (id, &own.kept[&id])));
@@ -202,28 +215,43 @@ impl Controller {
         self.enqueue_attempt(session, op, None, op_spec, Vec::new());
     }
 
-    /// An array whose error the script may have been given keeps it.
+    /// A shard whose error the script may have been given keeps it.
     fn move_handles(&mut self, session: SessionId, names: &Renaming) {
         let (buffers, topology) = (&mut self.buffers, self.placements.topology());
         let own = self.recoveries.get_mut(&session).expect("the session recovers");
-        let mut parked = std::mem::take(&mut own.parked);
         let arrays = self.sessions.get_mut(&session).expect("it is open").arrays.values_mut();
         let held = arrays.flatten().flatten().map(|array| &mut array.shards);
         let mut old = Vec::new();
-        for shards in held.chain(parked.iter_mut().flat_map(|(_, shards)| shards)) {
-            let is_declared = |(buffer, shard)| {
-                buffers.error(buffer, shard, topology).is_some_and(|error| !error.is_recoverable)
+        for shards in held.chain(own.parked.iter_mut().flat_map(|(_, shards)| shards)) {
+            let has_failed = |part| buffers.final_error(part, topology).is_some();
+            let rename = |old: ShardRef| match has_failed((old.buffer, Some(old.device))) {
+                true => old,
+                false => names.apply_to_shard(old),
             };
-            // It may also pick shards that are made again, and whose old errors are withheld.
-            let stays = matches!(shards, Shards::Whole(_)) && shards.parts().any(is_declared);
-            let new = names.apply(shards);
-            if !stays && new != *shards {
+            let new = match *shards {
+                Shards::Picked(ref picks) => {
+                    Shards::Picked(picks.iter().copied().map(rename).collect())
+                }
+                Shards::Whole(buffer)
+                    if names.0.contains_key(&buffer) && has_failed((buffer, None)) =>
+                {
+                    let devices = buffers.held(buffer).placement.devices.iter();
+                    Shards::Picked(
+                        devices.map(|&device| rename(ShardRef { buffer, device })).collect(),
+                    )
+                }
+                Shards::Whole(_) => names.apply(shards),
+            };
+            if new != *shards {
                 buffers.hold(&new);
                 old.push(std::mem::replace(shards, new));
             }
         }
         old.iter().for_each(|shards| buffers.release(shards));
-        for (wait, shards) in parked {
+    }
+
+    fn resume_waits(&mut self, session: SessionId) {
+        for (wait, shards) in std::mem::take(&mut self.own(session).parked) {
             self.wait_for_shards(session, wait, shards.iter());
             shards.iter().for_each(|shards| self.buffers.release(shards));
             self.waits.advance(wait, None);

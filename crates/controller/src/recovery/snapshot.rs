@@ -115,17 +115,18 @@ impl Snapshots {
 
 impl Controller {
     pub(super) fn review_snapshots(&mut self, session: SessionId) {
+        // In a pause, copies are made only once they can go where they belong.
+        let (is_whole, own) = (self.membership.up == self.workers.len(), self.own(session));
+        if own.snapshots.needs_repair && (is_whole || own.pause.is_none()) && self.repair(session) {
+            let is_done = is_whole && self.drop_stored(session);
+            self.own(session).snapshots.needs_repair = !is_done;
+        }
         let own = self.own(session);
         if !own.gate.is_idle() || own.pause.as_ref().is_some_and(|pause| pause.is_draining) {
             return;
         }
         if let Some(round) = own.snapshots.under_way.take_if(|round| round.jobs == 0) {
             self.end_snapshot(session, round);
-        }
-        let (is_whole, own) = (self.membership.up == self.workers.len(), self.own(session));
-        if own.pause.is_none() && own.snapshots.needs_repair && self.repair(session) {
-            let is_done = is_whole && self.drop_stored(session);
-            self.own(session).snapshots.needs_repair = !is_done;
         }
         let snapshots = &self.recoveries[&session].snapshots;
         if snapshots.has_garbage || (snapshots.is_current() && self.sessions[&session].has_released)
@@ -170,7 +171,10 @@ impl Controller {
         let (snapshots, logged) = (&own.snapshots, own.logged_ops());
         let is_full = logged >= limits.logged_ops;
         let Some((new_ops, since)) = snapshots.new_ops else {
-            let ended = || own.log.entries.iter().filter(|entry| !entry.is_open()).count();
+            let ended = || {
+                let ended = own.log.entries.iter().filter(|entry| !entry.is_open());
+                ended.filter(|entry| !self.recovery.counts.awaits(entry.id)).count()
+            };
             if is_full && own.pause.is_none() && ended() >= limits.logged_ops * 3 / 4 {
                 self.unprotect(
                     session,
@@ -185,8 +189,8 @@ impl Controller {
         match (is_early, is_pressed, &snapshots.obstacle) {
             (true, _, Some(_)) => return self.drop_finished(session),
             (true, false, None) => return,
-            // While a replay is due, a snapshot could not make the log shorter.
-            (true, true, None) if own.pause.is_some() => return,
+            // It would lack the lost arrays, and yet end the checks on what they are made from.
+            (_, _, None) if own.pause.is_some() => return,
             _ => {}
         }
         let buffers = self.unkept(session);
@@ -233,12 +237,14 @@ impl Controller {
         if snapshots.obstacle.take().is_some() {
             self.actions.push_back(Action::Warn(format!("client {session} is protected again")));
         }
+        self.own(session).kept.values_mut().for_each(|kept| kept.is_committed = true);
     }
 
     /// The shards that the session holds, less those that are kept or will be.
     fn unkept(&self, session: SessionId) -> Vec<Selection> {
-        let kept = self.recoveries[&session].kept.values().filter_map(|kept| kept.buffer);
-        let kept = FxHashSet::<BufferId>::from_iter(kept);
+        let kept = self.recoveries[&session].kept.values();
+        let usable = kept.filter(|kept| self.lost_share(kept).is_none());
+        let kept = FxHashSet::<BufferId>::from_iter(usable.filter_map(|kept| kept.buffer));
         let is_kept_anyway = |buffer| {
             let producer = self.buffers.producer(buffer).map(|op| &self.ops.live[&op]);
             producer.is_some_and(|op| {

@@ -59,9 +59,11 @@ impl Controller {
     }
 
     /// Removes all files of a session whose shares are back with the workers. Returns false if
-    /// more are being written.
+    /// more are being written, or a replay may still need them.
     pub(super) fn drop_stored(&mut self, session: SessionId) -> bool {
-        if self.is_storing() || self.own(session).jobs.values().any(|job| job.storage.writes) {
+        let own = &self.recoveries[&session];
+        let is_needed = own.pause.is_some() && own.kept.values().any(|kept| !kept.files.is_empty());
+        if self.is_storing() || is_needed || own.jobs.values().any(|job| job.storage.writes) {
             return false;
         }
         let mut names = Vec::new();

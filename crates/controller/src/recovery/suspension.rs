@@ -179,7 +179,11 @@ impl Controller {
         let own = &self.recoveries[&session];
         let is_at_rest = match &own.pause {
             Some(pause) => pause.is_waiting,
-            None => own.snapshots.is_current() && self.sessions[&session].unfinished == 0,
+            None => {
+                own.snapshots.is_current()
+                    && own.jobs.is_empty()
+                    && self.sessions[&session].unfinished == 0
+            }
         };
         is_at_rest && !self.has_unstored(session)
     }

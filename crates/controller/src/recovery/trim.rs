@@ -16,14 +16,16 @@ use crate::ops::Kind;
 use crate::{Action, Controller};
 
 impl Controller {
-    /// As [`Shards::parts`](byway_protocol::Shards::parts), of all arrays and parked waits.
+    /// As [`Shards::parts`](byway_protocol::Shards::parts), of all arrays and parked waits. The
+    /// shards that have failed for good are left out.
     pub(super) fn held_parts(
         &self,
         session: SessionId,
     ) -> impl Iterator<Item = (BufferId, Option<DeviceId>)> {
         let arrays = self.sessions[&session].arrays.values().flatten().flatten();
         let parked = self.recoveries[&session].parked.iter().flat_map(|(_, shards)| shards);
-        arrays.map(|array| &array.shards).chain(parked).flat_map(|shards| shards.parts())
+        let all = arrays.map(|array| &array.shards).chain(parked).flat_map(|shards| shards.parts());
+        all.flat_map(|part| self.buffers.remains(part, self.topology()))
     }
 
     pub(super) fn trim(&mut self, session: SessionId) {
@@ -34,7 +36,7 @@ impl Controller {
         let mut need = |to_make: &mut BTreeSet<_>, (buffer, shard)| {
             let kept = kept.get(&buffer).filter(|(_, kept)| kept.covers(shard));
             in_use.extend(kept.map(|(id, _)| *id));
-            if kept.is_none_or(|(_, kept)| kept.state != State::Mirrored) {
+            if kept.is_none_or(|(_, kept)| kept.state != State::Mirrored || !kept.is_committed) {
                 to_make.insert(buffer);
             }
         };
@@ -42,6 +44,7 @@ impl Controller {
         let mut is_needed = Vec::with_capacity(own.logged_ops());
         for entry in own.log.entries.iter().rev() {
             let stays = entry.is_open()
+                || self.recovery.counts.awaits(entry.id)
                 || (entry.id > own.snapshots.cut && entry.is_check() && !entry.is_final())
                 || to_make.range(entry.output_ids()).next().is_some();
             if stays && !entry.is_final() {

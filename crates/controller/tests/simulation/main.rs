@@ -1,18 +1,29 @@
 //! Drives the real controller with simulated clients and workers, under random delays and faults.
 //!
 //! A seed decides everything, so a failure repeats with `make simulate SEEDS=<seed>..<seed + 1>`.
+//! With `BYWAY_TRACE=1`, that prints every event and action of the controller.
 
 mod actions;
+mod callbacks;
 mod client;
 mod clock;
+mod excuses;
 mod fabric;
+mod host_io;
 mod launcher;
+mod launches;
 mod membership;
 mod model;
+mod outages;
 mod process;
+mod race;
+mod replays;
 mod requests;
 mod scenario;
 mod server;
+mod shares;
+mod sightings;
+mod situations;
 mod stalls;
 mod tasks;
 mod team;
@@ -20,69 +31,37 @@ mod worker;
 mod world;
 
 use std::ops::Range;
-use std::panic;
+use std::{panic, thread};
 
 use fabric::Counters;
 use scenario::Defect;
 use world::World;
 
 const QUICK_SEEDS: u64 = 300;
+const LONG_SEEDS: u64 = 10_000;
 
-/// What a healthy set of seeds must have come across, or it would prove little.
-const SITUATIONS: &[&str] = &[
-    "argument overwritten",
-    "collective aborted",
-    "collective completed",
-    "download checked",
-    "error: cancelled",
-    "error: data loss",
-    "error: deadline",
-    "error: fault",
-    "error: interrupted",
-    "error: overtaken",
-    "fan-out: command came through a leader",
-    "fan-out: command that a leader owed came directly",
-    "fan-out: connection to a leader broke",
-    "fan-out: launch reported by a leader",
-    "fan-out: leader lost with commands to pass on",
-    "heartbeat: worker answered just in time",
-    "heartbeat: worker lost",
-    "join: event of a replaced worker",
-    "join: one too many",
-    "join: out of order",
-    "join: replacement",
-    "join: replacement before the loss",
-    "join: worker could not start",
-    "join: worker lost before the cluster formed",
-    "launch hung",
-    "launch reported as stalled",
-    "launch stalled",
-    "piece fetched",
-    "probe answered",
-    "run refused",
-    "session granted launches",
-    "session paused",
-    "session resumed",
-    "shards trimmed",
-    "worker crashed",
-    "worker froze",
-    "worker suspended",
-];
+const MOST_FINDINGS: usize = 20;
 
 #[test]
 fn every_handle_ends_in_its_value_or_its_cause_and_nothing_hangs_or_leaks() {
     let seeds = seeds();
-    let mut total = Counters::default();
-    let mut check = |seed| match simulate(seed, None).map(|counters| total.add(counters)) {
-        Ok(()) => None,
-        Err(finding) => Some(format!("seed {seed}: {finding}")),
-    };
-    let findings: Vec<_> = seeds.clone().filter_map(&mut check).take(10).collect();
-    assert!(findings.is_empty(), "{}", findings.join("\n"));
-    println!("{} seeds passed\n{total}", seeds.end - seeds.start);
-    if seeds.end - seeds.start >= QUICK_SEEDS {
-        let missed: Vec<_> = SITUATIONS.iter().filter(|what| !total.has(what)).collect();
-        assert!(missed.is_empty(), "no seed came across {missed:?}");
+    let threads = thread::available_parallelism().map_or(1, usize::from);
+    let share = |first| simulate_all(seeds.clone().skip(first).step_by(threads));
+    let (mut total, mut findings) = (Counters::default(), Vec::new());
+    thread::scope(|scope| {
+        for thread in Vec::from_iter((0..threads).map(|first| scope.spawn(move || share(first)))) {
+            let (counters, found) = thread.join().unwrap();
+            total.add(counters);
+            findings.extend(found);
+        }
+    });
+    print!("{total}");
+    assert!(findings.is_empty(), "{} seeds failed", findings.len());
+    println!("{} seeds passed", seeds.end - seeds.start);
+    for (least, wanted) in [(QUICK_SEEDS, situations::COMMON), (LONG_SEEDS, situations::RARE)] {
+        let missed: Vec<_> = wanted.iter().filter(|what| !total.has(what)).collect();
+        let is_short = seeds.end - seeds.start < least;
+        assert!(is_short || missed.is_empty(), "no seed came across {missed:?}");
     }
 }
 
@@ -116,6 +95,26 @@ fn commands_that_are_left_behind_when_a_leader_fails_are_found() {
     assert_found(Defect::SkippedFlush, "commands left behind");
 }
 
+#[test]
+fn a_snapshot_that_a_donation_overwrites_is_found() {
+    assert_found(Defect::OverwrittenSnapshot, "a wrong value");
+}
+
+#[test]
+fn a_callback_that_a_replay_delivers_again_is_found() {
+    assert_found(Defect::UnloggedCallbacks, "an effect twice");
+}
+
+#[test]
+fn a_replay_that_contradicts_what_a_client_has_seen_is_found() {
+    assert_found(Defect::UncheckedDownloads, "a contradiction");
+}
+
+#[test]
+fn a_recovery_that_gives_up_without_need_is_found() {
+    assert_found(Defect::NeedlessGivingUp, "an error without an excuse");
+}
+
 #[track_caller]
 fn assert_found(defect: Defect, kind: &str) {
     let finding = (0..QUICK_SEEDS).find_map(|seed| simulate(seed, Some(defect)).err());
@@ -128,6 +127,21 @@ fn seeds() -> Range<u64> {
     let number = |text: &str| text.parse().expect("BYWAY_SEEDS must be a range such as 0..100");
     let (start, end) = text.split_once("..").unwrap_or(("0", &text));
     number(start)..number(end)
+}
+
+/// Gives the counters of the seeds that pass, and stops at a few that do not.
+fn simulate_all(seeds: impl Iterator<Item = u64>) -> (Counters, Vec<String>) {
+    let mut total = Counters::default();
+    let check = |seed| match simulate(seed, None).map(|counters| total.add(counters)) {
+        Ok(()) => None,
+        Err(finding) => Some(format!("seed {seed}: {finding}")),
+    };
+    let findings = seeds
+        .filter_map(check)
+        .inspect(|finding| println!("{finding}"))
+        .take(MOST_FINDINGS)
+        .collect();
+    (total, findings)
 }
 
 /// A panic of the controller counts as a finding like any other.
