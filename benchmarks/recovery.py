@@ -35,6 +35,9 @@ ALLOWED_COPIES, ALLOWED_OVERHEAD = 4, 64 * MIB
 
 ALLOWED_EXTRA_SECONDS = 2
 
+# With a spare: the signal, what it stands for, and the seconds that the pause must stay under.
+FAULTS = (("SIGKILL", "a kill", 2), ("SIGTERM", "a notice", 1))
+
 
 def run(pairs: int) -> Iterator[Row]:
     yield alternating("Chained jit(x + 1)", "chain", CHAINED_CALLS, 1, pairs, at_least=0.9)
@@ -42,6 +45,7 @@ def run(pairs: int) -> Iterator[Row]:
     yield distilgpt2(min(pairs, GPT2_SNAPSHOTS))
     yield from map(extra_memory, STATE_MIB)
     yield from pauses(pairs)
+    yield from pauses_with_spare(pairs)
 
 
 def alternating(
@@ -126,6 +130,27 @@ def pauses(kills: int) -> Iterator[Row]:
             peer=f"{start:.2f} s, a worker's start",
             target=f"<= +{ALLOWED_EXTRA_SECONDS} s",
             met=median(seconds) <= start + ALLOWED_EXTRA_SECONDS,
+        )
+
+
+def pauses_with_spare(count: int) -> Iterator[Row]:
+    """On the same cluster with one spare. The losses must be those of an undisturbed run."""
+    with launch.byway("recovery", workers=2, devices=2, flags=["--spares=1"]) as on:
+        result = on.run("pauses_with_spare", count, timeout=count * REPLY_TIMEOUT).value
+        if (counts := (result["recoveries"], result["drains"])) != (count, count):
+            raise BenchmarkError(f"{count} kills and notices led to {counts} recoveries and drains")
+        steps = len(result["losses"])
+        undisturbed = on.run("demo", steps, timeout=count * REPLY_TIMEOUT)
+    if result["losses"] != undisturbed.value:
+        raise BenchmarkError("kills and notices have changed the demo's losses")
+    for name, fault, limit in FAULTS:
+        seconds = result[name]
+        yield Row(
+            work=f"The demo's pause after {fault}, with a spare",
+            ours=f"{median(seconds):.2f} s ({min(seconds):.2f}-{max(seconds):.2f})",
+            peer=f"{undisturbed.seconds / steps:.2f} s, an undisturbed step",
+            target=f"< {limit} s",
+            met=median(seconds) < limit,
         )
 
 

@@ -6,7 +6,7 @@ spec:
     spec:
       containers:
         - name: worker
-          args: [worker, --join=byway-head:29000, --slot=$(SLOT), --platform=cuda]
+          args: [worker, --join=byway-head:29000, --platform=cuda]
           resources:
             # Ask for all GPUs of a node. Uploads, saves and /dev/shm take the host's memory, so give
             # it at least as much as the GPUs have together.

@@ -1,4 +1,4 @@
-# The demo on two workers. Push the image from the Dockerfile, name it below, and:
+# The demo on two workers and a spare. Push the image from the Dockerfile, name it below, and:
 #   byway credentials create credentials && kubectl create secret generic byway --from-file=credentials
 #   kubectl apply -f deploy/kubernetes.yaml
 apiVersion: v1
@@ -102,8 +102,8 @@ kind: StatefulSet
 metadata:
   name: byway-worker
 spec:
-  # The controller's --workers.
-  replicas: 2
+  # The controller's --workers, and one more. Whichever pod finds no free slot waits as a spare.
+  replicas: 3
   podManagementPolicy: Parallel
   selector:
     matchLabels: {app: byway, role: worker}
@@ -119,12 +119,9 @@ spec:
         - name: worker
           image: byway
           # kubernetes-gpu.yaml changes the arguments and the limits for GPUs.
-          args: [worker, --join=byway-head:29000, --slot=$(SLOT), --devices=2]
+          args: [worker, --join=byway-head:29000, --devices=2]
           env:
             - {name: BYWAY_CREDENTIALS, value: /secret/credentials}
-            - name: SLOT
-              valueFrom:
-                fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
           resources:
             limits: {cpu: "2", memory: 4Gi}
           volumeMounts:

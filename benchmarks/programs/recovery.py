@@ -4,8 +4,8 @@ import os
 import random
 import signal
 import time
-from collections.abc import Iterable, Iterator
-from itertools import islice, pairwise, repeat
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice, pairwise, product, repeat
 from typing import Any
 
 import byway
@@ -110,6 +110,38 @@ def pauses(kills: int) -> tuple[float, dict[str, Any]]:
     return seconds, result | {"losses": losses, "recoveries": recovery()["recoveries"]}
 
 
+def pauses_with_spare(count: int) -> tuple[float, dict[str, Any]]:
+    """In one run, the longest time between two steps after each kill and each notice."""
+    model, chance = models.demo(), random.Random(0)
+    source = model.batches()
+    result: dict[str, Any] = {"SIGKILL": [], "SIGTERM": []}
+    times: list[float] = []
+
+    def until(condition: Callable[[Any], object]) -> Iterator[Any]:
+        """Goes on for a few steps after the status has met the condition."""
+        is_met = False
+        while not is_met:
+            is_met = bool(condition(byway.status()))
+            for batch in islice(source, STEPS_AFTER_KILL):
+                yield batch
+                times.append(time.monotonic())
+
+    def disturb(number: signal.Signals, worker: int) -> Iterator[Any]:
+        yield from until(lambda status: status["spares"])
+        end = time.monotonic() + chance.uniform(0, LONGEST_WAIT_SECONDS)
+        yield from until(lambda _: time.monotonic() >= end)
+        os.kill(old := byway.status()["workers"][worker]["pid"], number)
+        times[:] = [time.monotonic()]
+        yield from until(lambda status: status["workers"][worker]["pid"] != old)
+        result[number.name].append(max(later - earlier for earlier, later in pairwise(times)))
+
+    faults = product(range(count), (signal.SIGKILL, signal.SIGTERM))
+    seconds, losses = model.train(chain.from_iterable(disturb(how, n % 2) for n, how in faults))
+    drains = sum(worker["drains"] for worker in byway.status()["workers"])
+    counts = {"recoveries": recovery()["recoveries"], "drains": drains}
+    return seconds, result | counts | {"losses": losses}
+
+
 if __name__ == "__main__":
     serve(
         snapshots=lambda _: (0.0, recovery()["snapshots"]),
@@ -121,4 +153,5 @@ if __name__ == "__main__":
         # The second snapshot is taken while the first is still held.
         hold_over_snapshots=lambda mebibytes: hold(mebibytes, until_snapshots(repeat(None), 2)),
         pauses=pauses,
+        pauses_with_spare=pauses_with_spare,
     )

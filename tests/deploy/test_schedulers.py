@@ -61,6 +61,7 @@ def test_a_worker_that_cannot_start_ends_the_job_with_its_cause(tmp_path):
     [
         ("run --slurm true", {}, "--slurm is for the tasks of srun"),
         ("run --slurm --workers=3 true", task(0, 2), "--workers is 3, but srun has 2 tasks"),
+        ("run --slurm --spares=2 true", task(0, 2), "--spares is 2, but srun has only 2 tasks"),
         ("run --slurm --ray true", {}, "cannot be used with"),
         ("run --ray --ray-resource=CPU true", {}, "expected NAME=AMOUNT"),
         ("run --ray --connect=:1 true", {}, "cannot be used with"),
@@ -131,6 +132,15 @@ def test_a_script_that_leaves_at_a_preemption_does_not_count_against_the_job():
     assert {"action": "Ignore", "onExitCodes": left} in job["podFailurePolicy"]["rules"]
 
 
+def test_the_manifest_has_a_spare_that_may_take_any_slot():
+    job, workers = (part["spec"] for part in MANIFEST[-2:])
+    assert (
+        f"--workers={workers['replicas'] - 1}"
+        in job["template"]["spec"]["initContainers"][0]["args"]
+    )
+    assert not any("--slot" in arg for arg in workers["template"]["spec"]["containers"][0]["args"])
+
+
 def test_the_patch_for_gpus_fits_the_manifest_and_the_image_finds_the_driver(tmp_path):
     patch = yaml.safe_load((ROOT / "deploy/kubernetes-gpu.yaml").read_text())
     workers = copy.deepcopy(MANIFEST[-1])
@@ -139,7 +149,7 @@ def test_the_patch_for_gpus_fits_the_manifest_and_the_image_finds_the_driver(tmp
     assert new["resources"]["limits"].keys() == {"nvidia.com/gpu", *old["resources"]["limits"]}
     old |= new
     kubernetes_validate.validate(workers, "1.33", strict=True)
-    args = [arg.replace("$(SLOT)", "1") for arg in new["args"]]
+    args = new["args"]
     done = run([BYWAY, *args], env={"BYWAY_CREDENTIALS": str(tmp_path / "none")}, check=False)
     assert done.returncode == 1 and str(tmp_path / "none") in done.stderr
     image = (ROOT / "deploy/Dockerfile").read_text().rpartition("\nFROM ")[2]
@@ -160,6 +170,6 @@ def test_the_manifests_commands_get_as_far_as_their_credentials(tmp_path):
     containers = [c for pod in pods for c in (*pod.get("initContainers", ()), *pod["containers"])]
     assert len(containers) == 3
     for container in containers:
-        args = [arg.replace("$(SLOT)", "1") for arg in container["args"]]
+        args = container["args"]
         done = run([BYWAY, *args], env={"BYWAY_CREDENTIALS": str(tmp_path / "none")}, check=False)
         assert done.returncode == 1 and str(tmp_path / "none") in done.stderr

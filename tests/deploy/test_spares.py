@@ -9,7 +9,8 @@ import sys
 
 import byway
 import pytest
-from harness import BYWAY, Up, background, byway_up, code, eventually, is_gone, run
+from harness import BYWAY, ROOT, Up, background, byway_run, byway_up, code, eventually, is_gone, run
+from plugins import Events, simulated_gpus
 
 # Takes steps until its stdin has a line, and then compares them with NumPy's.
 TRAINING = """
@@ -31,6 +32,11 @@ TRAINING = """
             x.block_until_ready()
             print("training", flush=True)
     print(np.array_equal(x, expected), told)
+"""
+
+COLOCATED_CALL = """
+from jax.experimental.colocated_python import colocated_python
+colocated_python(lambda x: x)(x).block_until_ready()
 """
 
 STARTING = 120
@@ -106,8 +112,7 @@ def test_sigterm_moves_an_only_worker_even_under_a_script_that_handles_losses_it
         os.kill(old := pid_of(up, 0), signal.SIGTERM)
         replaced(up, 0, old)
         eventually(lambda: is_gone(old))
-        protections = lambda: [c["recovery"]["protection"] for c in up.status()["clients"]]
-        eventually(lambda: protections() == ["worker", "none"])
+        eventually(lambda: up.status()["clients"][1]["recovery"]["protection"] == "none")
         assert up.status()["failures"] == []
         assert finish(protected) == finish(elastic) == "True 0"
 
@@ -124,8 +129,8 @@ def test_workers_that_hold_each_others_copies_move_in_turns_and_the_jobs_notice_
         for pid in (*new, up.process.pid):
             os.kill(pid, signal.SIGTERM)
         assert script.stdout.readline() == "told\n"
-        notices = lambda: {worker["notice"] for worker in up.status()["workers"]}
-        eventually(lambda: notices() == {"it cannot be moved: the whole job has notice"})
+        why = "it cannot be moved: the whole job has notice"
+        eventually(lambda: all(worker["notice"] == why for worker in up.status()["workers"]))
         assert [pid_of(up, 0), pid_of(up, 1)] == new
         assert finish(script) == "True 1"
 
@@ -153,9 +158,13 @@ def test_a_script_is_told_once_until_a_spare_is_started_by_hand():
 
 
 def test_a_spare_of_another_version_is_refused_and_harms_nothing():
-    other = "import jaxlib.version as v, runpy; v.__version__ += '.dev1'; runpy.run_module('byway', run_name='__main__')"  # fmt: skip
+    other = """
+        import runpy, jaxlib.version
+        jaxlib.version.__version__ += ".dev1"
+        runpy.run_module("byway", run_name="__main__")
+    """
     with byway_up(1, 1) as up:
-        done = run([sys.executable, "-c", other, "worker", f"--join={up.target}"], check=False)
+        done = run([sys.executable, *code(other), "worker", f"--join={up.target}"], check=False)
         assert done.returncode == 1 and re.search("this worker jaxlib [0-9.]*dev1", done.stderr)
         status = up.status()
         assert status["spares"] == status["failures"] == []
@@ -165,12 +174,7 @@ def test_a_spare_of_another_version_is_refused_and_harms_nothing():
     ("flags", "prelude", "why"),
     [
         (["--recovery=off"], "", "recovery is off"),
-        (
-            [],
-            "from jax.experimental.colocated_python import colocated_python as c\n"
-            "c(lambda x: x)(x).block_until_ready()",
-            "colocated Python may have kept state",
-        ),
+        ([], COLOCATED_CALL, "colocated Python may have kept state"),
     ],
 )
 def test_a_worker_stays_for_a_script_that_would_not_survive_its_drain(flags, prelude, why):
@@ -181,6 +185,16 @@ def test_a_worker_stays_for_a_script_that_would_not_survive_its_drain(flags, pre
         assert worker["pid"] == old and why in worker["notice"]
         assert finish(script) == "True 1"
         replaced(up, 0, old)
+
+
+def test_a_spare_without_gpus_takes_those_of_the_worker_that_it_follows(tmp_path):
+    variables = simulated_gpus(tmp_path)
+    flags = [f"--worker-env={name}={value}" for name, value in variables.items()]
+    script = [ROOT / "tests/support/replacements.py", "SIGTERM", "SIGKILL"]
+    done = byway_run(script, flags=["--platform=cuda", "--spares=1", *flags], env={"SPARES": "1"})
+    assert done.stdout == "1 lost, 1 drained\n"
+    clients = [start["visible"] for start in Events(variables, since_start=True)["start"]]
+    assert sorted(clients) == ["0,1", "2,3", "2,3", "2,3"]
 
 
 def test_spares_need_restarts():

@@ -34,13 +34,42 @@ SABOTEUR = """
     sys.exit(script.wait())
 """
 
+# The same on two workers and a spare that are started by hand, and the worker gets notice.
+NOTICE = """
+    import os, pathlib, subprocess, sys, time
+    import byway
+    metrics, address = pathlib.Path(sys.argv[1]), "127.0.0.1:29000"
+    def steps():
+        return metrics.read_text().count("\\n") if metrics.exists() else 0
+    def start(*args):
+        return subprocess.Popen([sys.executable, "-m", "byway", *args])
+    start("controller", f"--listen={address}", "--workers=2")
+    for _ in range(3):
+        start("worker", f"--join={address}", "--devices=2")
+    while True:
+        time.sleep(0.2)
+        try:
+            if (status := byway.status(address))["spares"]:
+                break
+        except byway.ClusterError:
+            pass
+    script = start("run", f"--connect={address}", "--", sys.executable, *sys.argv[2:])
+    while steps() < 12 and script.poll() is None:
+        time.sleep(0.005)
+    os.kill(old := status["workers"][1]["pid"], 15)
+    print("the worker exited with", os.waitpid(old, 0)[1], "after step", steps(), flush=True)
+    script.wait()
+    print("events:", *(event["kind"] for event in reversed(byway.status(address)["timeline"])))
+    sys.exit(script.returncode)
+"""
 
-def launch(framework, args, *, on_byway, **env):
+
+def launch(framework, args, *, on_byway, has_cluster=False, **env):
     bin = ROOT / ".venv/frameworks" / framework / "bin"
     cluster = [bin / "byway", "run", "--workers=2", "--devices-per-worker=2", "--"]
     if not on_byway:
         cluster, env = [], env | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    command = [*ALONE, *isolation.wrap([*cluster, bin / "python", *args])]
+    command = [*ALONE, *isolation.wrap([*([] if has_cluster else cluster), bin / "python", *args])]
     done = run(command, timeout=400, env=env, cwd=ROOT)
     assert "does not fit" not in done.stderr, done.stderr
     return done
@@ -83,7 +112,7 @@ def test_tunix_grpo_on_two_meshes():
     assert_native(losses(own), losses(native))
 
 
-def maxtext(folder, *flags, on_byway=True, loses_a_worker=False):
+def maxtext(folder, *flags, on_byway=True, loses_a_worker=False, moves_a_worker=False):
     """The loss at each step that this run took."""
     metrics = folder / "metrics.jsonl"
     mode = ["hardware=cpu", "skip_jax_distributed_system=true"]
@@ -92,7 +121,12 @@ def maxtext(folder, *flags, on_byway=True, loses_a_worker=False):
     args += ["enable_single_controller=true"] if on_byway else mode
     metrics.unlink(missing_ok=True)
     saboteur = [*code(SABOTEUR), metrics] if loses_a_worker else []
-    done = launch("maxtext", saboteur + args, on_byway=on_byway, DECOUPLE_GCLOUD="TRUE")
+    saboteur = [*code(NOTICE), metrics] if moves_a_worker else saboteur
+    options = {"on_byway": on_byway, "has_cluster": moves_a_worker, "DECOUPLE_GCLOUD": "TRUE"}
+    done = launch("maxtext", saboteur + args, **options)
+    if moves_a_worker:
+        assert "the worker exited with 0 after" in done.stdout, done.stdout + done.stderr
+        assert "events: notice drain drain\n" in done.stdout, done.stdout + done.stderr
     if loses_a_worker:
         assert re.search("killed a worker after step [2-5]$", done.stdout, re.MULTILINE)
         assert "has recovered from the loss of worker 1" in done.stderr, done.stderr
@@ -129,6 +163,23 @@ def test_maxtext_survives_a_killed_worker_without_its_elastic_mode(tmp_path, nat
     steps, verdict = saved_steps(tmp_path)
     assert steps == [0, 2, 4, 6, 7] and " 0 unchecked" in verdict
     assert_native(own, native_maxtext)
+
+
+LONG_RUN = ("steps=300", "learning_rate_schedule_steps=300", "checkpoint_period=200")
+
+
+@pytest.fixture(scope="module")
+def long_native_maxtext(tmp_path_factory):
+    return maxtext(tmp_path_factory.mktemp("native"), *LONG_RUN, on_byway=False)
+
+
+@pytest.mark.parametrize("elastic", ["false", "true"])
+def test_maxtext_runs_to_its_last_step_through_a_workers_notice(
+    tmp_path, long_native_maxtext, elastic
+):
+    own = maxtext(tmp_path, *LONG_RUN, f"elastic_enabled={elastic}", moves_a_worker=True)
+    assert saved_steps(tmp_path)[0] == [0, 200, 299]
+    assert_native(own, long_native_maxtext)
 
 
 def test_maxtext_saves_offloaded_state_and_trains_on(tmp_path, native_maxtext):

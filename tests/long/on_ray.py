@@ -101,6 +101,20 @@ def test_a_frozen_worker_is_ended_and_a_lost_nodes_worker_moves(nodes):
     nodes.remove_node(spare)
 
 
+@pytest.mark.parametrize(
+    ("flags", "faults", "outcome"),
+    [
+        ([], ["SIGTERM"], "0 lost, 1 drained"),
+        (["--spares=1"], ["SIGKILL@parent", "SIGTERM", "SIGKILL"], "2 lost, 1 drained"),
+    ],
+)
+def test_a_worker_is_moved_and_a_spare_takes_its_slot(flags, faults, outcome):
+    script, variables = ROOT / "tests/support/replacements.py", {"SPARES": "1"} if flags else {}
+    flags = ["--ray", "--ray-resource=CPU=0.5", *flags]
+    done = byway_run([script, *faults], 2, 1, timeout=600, flags=flags, env=variables)
+    assert done.stdout == f"{outcome}\n"
+
+
 def test_the_workers_of_a_node_have_consecutive_slots(nodes):
     spare = nodes.add_node(num_cpus=2, **NODE)
     flags = ["--ray", "--ray-strategy=SPREAD"]

@@ -43,6 +43,8 @@ NodeName=node[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-17002] 
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
+REPLACEMENTS = ROOT / "tests/support/replacements.py"
+
 RESOURCES = "CPUs=4 RealMemory=1000 Gres=gpu:4"
 
 # Slurm only wants a device file for each GPU.
@@ -80,6 +82,37 @@ def test_four_tasks_on_two_nodes_are_one_cluster(slurm):
     command = ["srun", "-N2", "-n4", "byway", "run", "--slurm", "--", "python", "-c", script]
     done = run(command, timeout=300, env=slurm)
     assert (done.stdout, done.stderr) == ("4 [0 1 4 9]\n", "")
+
+
+@pytest.mark.parametrize(
+    ("flags", "faults", "outcome"),
+    [
+        ([], ["SIGSTOP", "SIGTERM"], "1 lost, 1 drained"),
+        (["--spares=1"], ["SIGSTOP", "SIGKILL", "SIGTERM@parent"], "2 lost, 1 drained"),
+    ],
+)
+def test_a_worker_on_another_node_is_replaced_and_moved(slurm, flags, faults, outcome):
+    command = ["srun", "-N2", f"-n{2 + len(flags)}", "--distribution=cyclic"]
+    command += ["byway", "run", "--slurm", *flags, "--", "python", REPLACEMENTS, *faults]
+    done = run(command, timeout=600, env=slurm | ({"SPARES": "1"} if flags else {}))
+    assert done.stdout == f"{outcome}\n"
+
+
+def test_a_script_does_not_wait_for_a_task_that_has_ended(slurm):
+    script = """
+        import os, byway, jax, psutil
+        x = jax.device_put(1, jax.devices()[1]).block_until_ready()
+        worker = psutil.Process(byway.status()["workers"][1]["pid"])
+        worker.parent().terminate()
+        try:
+            while True:
+                x = (x + 1).block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            print(error)
+    """
+    flags = ["--slurm", "--grace-period=1", "--recovery-timeout=3600"]
+    command = ["srun", "-N2", "-n2", "byway", "run", *flags, "--", "python", *code(script)]
+    assert "worker 1 is not replaced again" in run(command, timeout=300, env=slurm).stdout
 
 
 @pytest.mark.parametrize(

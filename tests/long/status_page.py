@@ -30,6 +30,22 @@ JOB = """
             x.block_until_ready()
 """
 
+# Trains until its stdin closes, and expects no error.
+TRAINING = """
+    import select, sys
+    import jax, jax.numpy as jnp
+
+    @jax.jit
+    def train_step(x):
+        return jnp.tanh(x @ (x.T @ x))
+
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("i",)), jax.P("i"))
+    x = jnp.ones((2048, 512), device=rows)
+    while not select.select([sys.stdin], [], [], 0)[0]:
+        x = train_step(train_step(x)).block_until_ready()
+    print("finished")
+"""
+
 
 @pytest.fixture
 def page():
@@ -71,24 +87,65 @@ def test_the_page_follows_a_loss_and_a_return(page):
                 expect(page.locator("#workers tr").nth(1)).to_contain_text(str(worker.pid))
                 expect(page.locator("#workers tr").nth(1)).to_contain_text("jit_train_step")
                 expect(page.locator("#plots polyline")).to_have_count(4)
-                if path := os.environ.get("SCREENSHOT"):
-                    page.wait_for_timeout(3000)
-                    expect(page.locator("#workers")).to_contain_text("jit_train_step")
-                    page.screenshot(path=path)
     expect(health).to_have_text("the controller does not answer")
     assert not errors
     assert all(url.startswith(origin) for url in urls)
 
 
+def test_the_page_follows_a_drain_and_a_recovery(page):
+    errors = []
+    page.on("pageerror", lambda error: errors.append(error))
+    workers, spares = page.locator("#workers tr"), page.locator("#spares")
+    timeline, client = page.locator("#timeline"), page.locator("#clients td")
+    with (
+        harness.byway_up(2, 1, ["--spares=1"]) as up,
+        harness.background(up.command(harness.code(TRAINING))) as script,
+    ):
+        page.set_viewport_size({"width": 1280, "height": 900})
+        page.goto(up.target.replace("grpc", "http"))
+        expect(timeline).to_have_text("Nothing has happened")
+        expect(spares).to_contain_text("any worker")
+        expect(workers.first).to_contain_text("jit_train_step")
+
+        (spare,) = (spare["pid"] for spare in up.status()["spares"])
+        with harness.background([harness.BYWAY, "drain", "1", up.target]) as drain:
+            assert drain.stdout.readline().endswith(f"(pid {spare})\n")
+        expect(workers.nth(1)).to_contain_text(str(spare))
+        expect(timeline).to_contain_text("for a drain")
+        expect(page.locator("#failures")).to_have_text("None")
+
+        expect(spares).not_to_contain_text(str(spare))
+        expect(spares).to_contain_text("any worker")
+        os.kill(up.status()["workers"][0]["pid"], signal.SIGKILL)
+        expect(timeline).to_contain_text("client 1 has recovered from the loss of worker 0")
+        kinds = ["recovery", "replacement", "loss", "drain", "drain", "notice"]
+        expect(timeline.locator(".state")).to_have_text(kinds)
+        expect(client.nth(8)).to_have_text("1")
+        if path := os.environ.get("SCREENSHOT"):
+            expect(spares).to_contain_text("any worker")
+            expect(workers.first).to_contain_text("jit_train_step")
+            page.screenshot(path=path)
+
+        for pid in (up.process.pid, up.status()["workers"][0]["pid"]):
+            os.kill(pid, signal.SIGTERM)
+        expect(workers.first.locator(".state")).to_have_text("draining")
+        expect(workers.first).to_contain_text("the whole job has notice")
+        assert script.communicate()[0] == "finished\n"
+    assert not errors
+
+
 def test_names_stay_text(page):
     with harness.byway_up(1, 1) as up:
         status = up.status()
-        named = {"host": MARKUP, "running": MARKUP, "stalled": MARKUP}
+        named = {"host": MARKUP, "running": MARKUP, "stalled": MARKUP, "notice": MARKUP}
         status["workers"][0].update(named)
         status["errors"] = [{"time": 0, "count": 1, "message": MARKUP}]
+        status["timeline"] = [{"time": 0, "kind": "loss", "message": MARKUP}]
+        status["spares"] = [{"slot": None, "host": MARKUP, "pid": 1, "devices": 1, "seconds": 0}]
         page.route("**/status.json", lambda route: route.fulfill(json=status))
         page.goto(up.target.replace("grpc", "http"))
-        expect(page.locator("#failures")).to_contain_text(MARKUP)
+        for table in ("#failures", "#timeline", "#spares"):
+            expect(page.locator(table)).to_contain_text(MARKUP)
         expect(page.locator("#workers .state")).to_have_text("stalled")
         assert page.locator("#workers").inner_text().count(MARKUP) == len(named)
         assert page.locator("img").count() == 0

@@ -2,7 +2,7 @@
 
 JAX answers it from `jax.distributed`, which a single controller does not have. Here a notice is a
 SIGTERM to the script, to the controller, or to a worker that cannot be moved. As natively, the
-answer is true at one step for each notice: the first new step that the script asks about afterwards.
+answer is true at one step for each notice: the first new step that the script then asks about.
 """
 
 import os

@@ -91,7 +91,7 @@ def _start(plan: Plan, supervisors: list[Any]) -> list[Any]:
 
 
 def by_node(nodes: dict[int, str]) -> list[int]:
-    """The bundle for each supervisor, given the node of each bundle. A node's slots are consecutive."""
+    """Each supervisor's bundle, given the node of each bundle. A node's slots are consecutive."""
     first = {node: index for index, node in sorted(nodes.items(), reverse=True)}
     return sorted(nodes, key=lambda index: (first[nodes[index]], index))
 

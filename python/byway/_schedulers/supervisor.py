@@ -109,7 +109,8 @@ class Supervisor:
         with self._lock:
             if self._leaving.is_set():
                 return None
-            return self._processes[0] if self._processes else self._start(state == "missing")
+            is_first = state in ("missing", "forming")
+            return self._processes[0] if self._processes else self._start(is_first)
 
     def _state(self, must_answer: bool = False) -> str | None:
         """That of its first slot, or None if the controller is gone. A silent one may come back."""
@@ -126,8 +127,11 @@ class Supervisor:
                     break
                 self._leaving.wait(1)
             else:
-                is_spare = self._number >= self._plan.workers
-                return "spare" if is_spare else str(status["workers"][self._number]["state"])
+                if self._number >= self._plan.workers:
+                    return "spare"
+                slot = status["workers"][self._number]
+                is_forming = slot["state"] != "missing" and not slot["device_ids"]
+                return "forming" if is_forming else str(slot["state"])
         return None
 
     def _start(self, is_first: bool) -> "_Process":
