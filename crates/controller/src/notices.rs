@@ -31,9 +31,11 @@ pub struct Notices {
 
 pub struct Notice {
     /// The sessions whose scripts have been told of it.
-    pub told: BTreeSet<SessionId>,
+    told: BTreeSet<SessionId>,
     /// Since when a spare has been there to take the slot.
     pub ready_since: Option<Instant>,
+    /// Whether a drain that had a spare has been called off.
+    pub was_called_off: bool,
     /// Those who have asked for the drain, and wait for its end.
     pub requests: Vec<RequestId>,
     /// What the worker waits for, for the user.
@@ -63,9 +65,9 @@ enum Outcome {
 
 impl Notice {
     fn new() -> Self {
-        let (told, ready_since, requests) = Default::default();
+        let (told, ready_since, was_called_off, requests) = Default::default();
         let state = "it has just had notice".into();
-        Self { told, ready_since, requests, state, successor: Successor::NotAsked }
+        Self { told, ready_since, was_called_off, requests, state, successor: Successor::NotAsked }
     }
 }
 
@@ -225,6 +227,7 @@ impl Controller {
             }
             Outcome::Suspend => notice.state = "the snapshots are being stored".into(),
             Outcome::Tell(sessions, why) => {
+                notice.was_called_off |= ready_since.is_some();
                 notice.state = format!("it cannot be moved: {why}");
                 let line = format!("worker {worker} has notice and cannot be moved: {why}");
                 let line = format!("{line}; the script is told of a preemption");

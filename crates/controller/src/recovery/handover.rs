@@ -15,6 +15,7 @@ impl Controller {
         let notice = &self.notices.workers[&worker];
         let incarnation = self.slots()[worker.index()].incarnation;
         let is_overdue = notice.ready_since.is_some_and(|at| self.now - at >= self.drain_timeout());
+        let has_tried = is_overdue || notice.was_called_off;
         let why = if config.mode == RecoveryMode::Off {
             "recovery is off"
         } else if config.timeout.is_none() {
@@ -25,8 +26,10 @@ impl Controller {
             && self.sessions[&session].ran_python.get(&worker) == Some(&incarnation)
         {
             "colocated Python may have kept state on that worker"
-        } else if !self.can_replay(session) && (is_overdue || notice.told.contains(&session)) {
+        } else if !self.can_replay(session) && has_tried {
             "it deals with lost workers itself, and no snapshot of it could be taken"
+        } else if has_tried && !self.snapshots_outlive(&[worker]) {
+            "that worker has the only copy of a part of a snapshot"
         } else {
             return None;
         };
