@@ -173,7 +173,10 @@ impl Controller {
             workers.extend(spare.map(|_| worker));
             spares.extend(spare);
         }
-        self.drain(workers.into_iter().zip(spares).collect());
+        // A worker that has left may have given its slot to a spare that was chosen for another.
+        let mut ready = Vec::from_iter(workers.into_iter().zip(spares));
+        ready.retain(|&(_, id)| self.spares.iter().any(|spare| spare.id == id));
+        self.drain(ready);
         if !self.notices.workers.is_empty()
             && !std::mem::replace(&mut self.notices.is_ticking, true)
         {
