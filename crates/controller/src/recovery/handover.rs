@@ -5,6 +5,7 @@
 
 use byway_protocol::{Holder, SessionId, WorkerId};
 
+use super::Recovery;
 use super::pause::NEVER_REPLACED;
 use crate::{Controller, RecoveryMode};
 
@@ -76,9 +77,12 @@ impl Controller {
         if !self.drains.has_lent_recovery || !self.drains.moving.is_empty() {
             return;
         }
-        let is_whole = self.membership.up == self.workers.len();
-        let over = self.recoveries.iter().filter(|(_, own)| own.pause.is_none() || !is_whole);
-        let over = over.filter(|(_, own)| own.is_lent).map(|(&session, _)| session);
+        let is_over = |session, own: &Recovery| match &own.pause {
+            Some(pause) => pause.waits_for_worker(),
+            None => self.replayed_ops(session).is_empty(),
+        };
+        let over = self.recoveries.iter().filter(|&(&id, own)| own.is_lent && is_over(id, own));
+        let over = over.map(|(&session, _)| session);
         for session in Vec::from_iter(over) {
             self.own(session).is_lent = false;
             self.disable_recovery(session);

@@ -329,6 +329,12 @@ impl Controller {
         self.give_up(session, reason);
         let error = pause::given_up(&Error::new(Code::DataLoss, "a worker was lost"), reason);
         // Without the log, what is left of a replay would lack its uploads and repeat its effects.
+        self.replayed_ops(session).into_iter().for_each(|id| self.fail(id, error.clone()));
+        self.end_recovery(session, &error);
+    }
+
+    /// The unfinished ops that a replay has submitted, oldest first.
+    fn replayed_ops(&self, session: SessionId) -> Vec<OpId> {
         let own = self.ops.live.iter().filter(|(_, op)| op.session == session);
         let replayed = own.filter(|(id, op)| match op.entry {
             Some(first) => first != **id,
@@ -336,8 +342,7 @@ impl Controller {
         });
         let mut replayed = Vec::from_iter(replayed.map(|(&id, _)| id));
         replayed.sort_unstable();
-        replayed.into_iter().for_each(|id| self.fail(id, error.clone()));
-        self.end_recovery(session, &error);
+        replayed
     }
 
     pub(crate) fn tick_recovery(&mut self) {

@@ -73,6 +73,10 @@ impl Pause {
         self.attempts += u8::from(std::mem::replace(&mut self.counted, number) != number);
     }
 
+    pub fn waits_for_worker(&self) -> bool {
+        matches!(self.blocker, Some(Blocker::Worker(_)))
+    }
+
     pub fn begin_replay(&mut self) {
         (self.is_waiting, self.is_draining, self.blocker, self.withheld) = (false, false, None, 0);
         self.stalled.clear();
