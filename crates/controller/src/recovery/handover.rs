@@ -6,7 +6,7 @@
 use byway_protocol::{Holder, SessionId, WorkerId};
 
 use super::Recovery;
-use super::pause::NEVER_REPLACED;
+use super::pause::{DISABLED, NEVER_REPLACED, given_up};
 use crate::{Controller, RecoveryMode};
 
 impl Controller {
@@ -52,6 +52,10 @@ impl Controller {
                 return false;
             }
             self.start_recovery(session);
+            // What it has lost before stays lost, and is none of this drain's concern.
+            for (buffer, _) in Vec::from_iter(self.held_parts(session)) {
+                self.buffers.give_up(buffer, |loss| given_up(loss, DISABLED));
+            }
             let (now, own) = (self.now, self.own(session));
             own.is_lent = true;
             own.snapshots.note_ops(0, now);

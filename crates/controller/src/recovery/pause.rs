@@ -21,6 +21,8 @@ const NAMED_WORKERS: usize = 4;
 
 pub const NEVER_REPLACED: &str = "--max-restarts is 0";
 
+pub const DISABLED: &str = "the script deals with lost workers itself";
+
 pub const STATE_LOST: &str =
     "colocated Python may have kept state on that worker, which a new process would start afresh";
 
