@@ -58,7 +58,8 @@ impl Controller {
         let mut is_at_rest = true;
         for session in self.all_sessions() {
             let is_busy = self.ops.live.values().any(|op| op.session == session && is_on_them(op));
-            is_at_rest &= !is_busy && self.snapshot_for_drain(session);
+            is_at_rest &=
+                !is_busy && self.snapshot_for_drain(session) && !self.has_uncollected(session);
         }
         // Work that does not end is replayed, as it would be once the worker was gone.
         if is_at_rest || (waited >= timeout && self.can_all_sessions_replay()) {

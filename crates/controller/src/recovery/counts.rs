@@ -88,7 +88,13 @@ impl Controller {
         (*count, cause.as_ref())
     }
 
+    /// Whether a worker has counts of this session that the server has yet to collect.
+    pub(crate) fn has_uncollected(&self, session: SessionId) -> bool {
+        self.recovery.counts.ops.values().any(|op| op.session == session && op.launch.is_ok())
+    }
+
     pub(crate) fn collected(&mut self, round: Collection) {
+        self.notices.must_review |= !round.ops.is_empty();
         let counts = &mut self.recovery.counts;
         counts.spent.drain(..round.spent);
         for op in round.ops.iter().filter_map(|id| counts.ops.remove(id)) {

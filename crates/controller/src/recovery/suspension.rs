@@ -185,7 +185,7 @@ impl Controller {
                     && self.sessions[&session].unfinished == 0
             }
         };
-        is_at_rest && !self.has_unstored(session)
+        is_at_rest && !self.has_unstored(session) && !self.has_uncollected(session)
     }
 
     /// Whether a worker holds a share that storage does not.
