@@ -28,7 +28,8 @@ impl Cluster {
         cluster
     }
 
-    fn join(&mut self, registration: Registration) -> Result<u32> {
+    /// Gives no slot for a spare.
+    fn join(&mut self, registration: Registration) -> Result<Option<u32>> {
         let (local_ip, registration) = (registration.ip, Box::new(registration));
         self.0.handle(Instant::now(), Event::Join { id: RequestId(1), registration, local_ip });
         let actions = Vec::from_iter(std::iter::from_fn(|| self.0.poll()));
@@ -36,8 +37,9 @@ impl Cluster {
             Action::Respond(_, response) => Some(response),
             _ => None,
         });
-        match response.expect("nobody is up, so nobody is probed")? {
-            Response::Joined(joined) => Ok(joined.worker.0),
+        match response.transpose()? {
+            None => Ok(None),
+            Some(Response::Joined(joined)) => Ok(Some(joined.worker.0)),
             other => panic!("{other:?} answers no join"),
         }
     }
@@ -112,18 +114,19 @@ fn workers_keep_the_slots_that_they_have_chosen_or_have_had() {
 fn a_replacement_gets_only_a_slot_with_its_gpus() {
     let mut cluster = Cluster::of(vec![worker("a", 0), worker("a", 2)]);
     (0..2).for_each(|worker| cluster.lose(worker));
-    assert_eq!(cluster.join(worker("a", 2)), Ok(1));
-    let error = cluster.join(worker("a", 2)).unwrap_err();
+    assert_eq!(cluster.join(worker("a", 2)), Ok(Some(1)));
+    assert_eq!(cluster.join(worker("a", 2)), Ok(None), "it must wait as a spare");
+    let error = cluster.join(worker("a", 4)).unwrap_err();
     assert!(
-        error.message.contains("2 devices that begin at GPU 2: give it the --share"),
+        error.message.contains("2 devices that begin at GPU 4: give it the --share"),
         "{error}"
     );
-    assert_eq!(cluster.join(worker("b", 0)), Ok(0));
+    assert_eq!(cluster.join(worker("b", 0)), Ok(Some(0)));
 }
 
 #[test]
 fn the_only_worker_may_be_replaced_on_other_gpus() {
     let mut cluster = Cluster::of(vec![worker("a", 0)]);
     cluster.lose(0);
-    assert_eq!(cluster.join(worker("a", 2)), Ok(0));
+    assert_eq!(cluster.join(worker("a", 2)), Ok(Some(0)));
 }

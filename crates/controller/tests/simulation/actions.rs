@@ -21,6 +21,7 @@ impl World {
             self.carry_out(action);
         }
         self.check_stores();
+        self.check_explained();
         if has_acted {
             self.check_flushed();
         }
@@ -37,6 +38,7 @@ impl World {
         let Some(process) = &mut self.slots[worker.index()] else { return false };
         let Some((report, payload)) = process.reports.receive() else { return false };
         let from = process.id;
+        process.is_called = false;
         process.heartbeats.note_report(&report, &mut self.fabric);
         self.note_answers(worker, &report);
         let event = |report| Event::Report { from, report, payload: payload.clone() };
@@ -45,8 +47,15 @@ impl World {
             Report::Response(..) => self.server.handle(Event::Heard(from)),
             Report::Offer(op, _) => self.take_offer(from, op, payload),
             Report::Request(number, request) => self.take_request(from, number, request),
-            Report::Ready(Err(_)) => self.expect_losses(vec![worker], event(report)),
+            Report::Ready(Err(_)) => self.expect_loss(from, event(report)),
             Report::Ready(Ok(_)) => self.bring_up(worker, event(report)),
+            Report::Notice => {
+                self.poll();
+                if self.slots[worker.index()].as_ref().is_some_and(|process| process.id == from) {
+                    self.note_notice(worker);
+                }
+                self.server.handle(event(report));
+            }
             report => self.server.handle(event(report)),
         }
         true
@@ -85,6 +94,9 @@ impl World {
     }
 
     fn warn(&mut self, message: &str) {
+        if self.check_notice_warning(message) {
+            return;
+        }
         let session = || {
             let (_, rest) = message.split_once("client ").expect("it names no client");
             SessionId(rest[..1].parse().unwrap())
@@ -101,7 +113,6 @@ impl World {
             self.sightings.excuse(session());
         }
         let situations = [
-            ("has waited", "launch reported as stalled"),
             ("has recovered from", "recovery: complete"),
             ("is protected again", "recovery: session protected again"),
             ("goes on with the new one", "recovery: loose replay differs"),
@@ -133,6 +144,9 @@ impl World {
             }
             Action::Stalled(_) => self.fabric.counters.count("launch reported as stalled"),
             Action::Warn(message) => self.warn(&message),
+            Action::Record(..) => {}
+            Action::Standby(id, _) => self.stand_by(id),
+            Action::Preempt(session) => self.tell(session),
             _ if !self.fabric.recovers => panic!("nobody has asked for {action:?}"),
             Action::Answer(to, number, answer) => self.answer(to, number, answer),
             Action::Callback(queue, message) => self.deliver(queue, message),
@@ -142,10 +156,10 @@ impl World {
                 self.outages.begin_pause(session);
             }
             Action::Recovering(session, false) => assert!(self.server.recovering.remove(&session)),
-            Action::Preempt(_) | Action::Standby(..) | Action::RemoveFiles(..) => {
-                panic!("nobody has asked for {action:?}")
+            Action::RemoveFiles(..) if self.fabric.defect == Some(Defect::UnremovedFiles) => {}
+            Action::RemoveFiles(_, names) => {
+                names.iter().for_each(|name| _ = self.fabric.folder.files.remove(name))
             }
-            Action::Record(..) => {}
         }
     }
 
@@ -180,7 +194,8 @@ impl World {
                 let client = self.client(session);
                 (client.is_paused, client.granted) = (false, Some(launches.min(GRANTED)));
             }
-            Waiter::Join(applicant) => self.answer_join(applicant, result),
+            Waiter::Join(applicant) => self.answer_join(id, applicant, result),
+            Waiter::Drain(old) => self.answer_drain(old, result),
         }
     }
 
@@ -226,7 +241,11 @@ impl World {
         };
         workers.iter().for_each(|&worker| self.up_process(worker).unanswered.extend(op));
         let model = &mut self.server.model;
+        model.sent.extend(op.map(|op| (op, self.server.now)));
         match command {
+            Command::Progress(_) => {
+                workers.iter().for_each(|&w| self.up_process(w).launches.questions += 1)
+            }
             Command::Launch(launch) => {
                 let record = model.record(launch.op);
                 record.epoch = launch.epoch;

@@ -32,6 +32,8 @@ pub struct Client {
     pub has_interrupted: bool,
     /// Whether it has turned recovery off.
     pub has_opted_out: bool,
+    /// Whether it has done that or had a Ctrl-C while a worker was away or a replay under way.
+    pub has_left_recovery: bool,
     /// Whether it has launched a program that is not deterministic.
     pub has_run_noise: bool,
     /// How many requests it has been let make while its callbacks may have needed that.
@@ -74,6 +76,7 @@ impl Client {
             deleted: Vec::new(),
             has_interrupted: false,
             has_opted_out: false,
+            has_left_recovery: false,
             has_run_noise: false,
             overfill: 0,
             last_handle: 0,
@@ -111,6 +114,10 @@ impl Turn<'_> {
         if self.client.granted.is_some() {
             self.ask(Request::Paced);
         }
+        // As a script does that uses the elastic manager.
+        if self.fabric.recovers && self.fabric.rates.notice > 0. && self.fabric.rng.u8(..8) == 0 {
+            self.opt_out();
+        }
     }
 
     /// Makes the next request, unless the client has none or must wait.
@@ -140,7 +147,12 @@ impl Turn<'_> {
             self.request()
         };
         if self.server.controller.must_pause(session) {
-            assert!(self.client.granted.is_none(), "a session that paces itself was paused");
+            let is_held =
+                self.fabric.topology.workers().any(|w| self.server.controller.has_notice(w));
+            assert!(
+                self.client.granted.is_none() || is_held,
+                "a session that paces itself was paused"
+            );
             self.fabric.counters.count("session paused");
             self.client.is_paused = true;
             self.server.request(session, Request::Read, Waiter::Read(session));
@@ -238,7 +250,15 @@ impl Turn<'_> {
         }
     }
 
+    fn note_leaving(&mut self) {
+        let controller = &self.server.controller;
+        self.client.has_left_recovery |=
+            controller.recovery_status(self.client.session).is_recovering
+                || controller.up_workers().count() < self.config.workers as usize;
+    }
+
     fn opt_out(&mut self) {
+        self.note_leaving();
         self.client.has_opted_out = true;
         self.ask(Request::DisableRecovery);
     }
@@ -251,6 +271,7 @@ impl Turn<'_> {
             record.is_interrupted |= record.outcome.is_none() && !is_spared;
         }
         self.client.has_interrupted = true;
+        self.note_leaving();
         self.ask(Request::Interrupt(fabric::interrupted()));
         self.ask(Request::Mark);
         self.client.mark = self.server.controller.newest_op();

@@ -41,10 +41,17 @@ impl World {
     /// Whether a fault is under way that only time can end.
     pub fn waits_for_time(&self) -> bool {
         self.waits_for_outage()
+            || self.waits_for_notice()
+            || self.waits_for_counts()
+            || self.spares.values().any(|spare| spare.health != Health::Running)
+            || (self.fabric.folder.has_failed_read && !self.fabric.folder.files.is_empty())
             || self.clients.iter().any(|client| self.waits_for_trim(client))
             || self.calls.oldest().is_some()
             || self.processes().any(|process| {
-                let is_stalled = process.worker.as_ref().is_some_and(|w| w.launcher.is_stalled());
+                let is_stalled = process
+                    .worker
+                    .as_ref()
+                    .is_some_and(|w| w.launcher.is_stalled() || w.tasks.is_hung());
                 is_stalled || process.health != Health::Running
             })
     }
@@ -53,7 +60,10 @@ impl World {
     pub fn tick(&mut self) -> bool {
         self.poll();
         let is_behind = |process: &Process| {
-            process.health == Health::Running && process.heartbeats.unanswered >= MOST_UNANSWERED
+            let Heartbeats { last_heard, unanswered } = process.heartbeats;
+            let is_slow = process.is_called
+                && self.server.now - last_heard >= MOST_UNANSWERED * HEARTBEAT_INTERVAL;
+            process.health == Health::Running && (unanswered >= MOST_UNANSWERED || is_slow)
         };
         if self.processes().any(is_behind) {
             return false;
@@ -73,10 +83,12 @@ impl World {
             self.next_beat += HEARTBEAT_INTERVAL;
             silent = self.silent_workers();
             self.allow_deadlines();
+            self.hear_spares();
         }
         self.expect_losses(silent, Event::Timer);
         if is_beat {
             self.check_deadlines();
+            self.check_spares();
         }
         true
     }
@@ -89,7 +101,7 @@ impl World {
 
     fn silent_workers(&mut self) -> Vec<WorkerId> {
         let mut silent = Vec::new();
-        for process in self.slots.iter().flatten().filter(|process| process.is_up) {
+        for process in self.slots.iter().flatten().filter(|p| p.is_up || p.is_called) {
             if self.server.now - process.heartbeats.last_heard > HEARTBEAT_TIMEOUT {
                 let worker = process.id.worker;
                 let is_running = process.health == Health::Running;

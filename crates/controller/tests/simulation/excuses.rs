@@ -7,11 +7,11 @@ use byway_controller::{RecoveryMode, Rerun};
 use byway_protocol::{Code, Error, SessionId, WorkerId};
 
 use crate::client::Client;
-use crate::fabric;
 use crate::model::Record;
 use crate::scenario::{AMPLE_LOG, AMPLE_MEMORY};
 use crate::shares;
 use crate::world::World;
+use crate::{fabric, folder};
 
 const GIVEN_UP: &str = "\nbyway could not recover from this: ";
 
@@ -36,6 +36,7 @@ impl World {
             || error.message == shares::dropped().message;
         let excuse = match error.message.rsplit_once(GIVEN_UP) {
             _ if record.is_orphan && is_of_closing => Some("error: cancelled"),
+            _ if error.code == Code::DataLoss && !self.may_lose(client) => None,
             _ if error.is_recoverable => client.has_opted_out.then_some("error: recovery disabled"),
             Some((_, reason)) => case.for_giving_up(reason),
             None => case.for_failure(&error.message),
@@ -46,6 +47,41 @@ impl World {
         self.fabric.counters.count(excuse);
     }
 
+    /// Checks the last cause for which counts were given up.
+    pub fn check_lost_counts(&mut self, cause: &Error) {
+        let lineage = || self.server.model.records.iter().collect();
+        let is_excused = self.clients.iter().any(|client| {
+            let case = Case { world: self, client, lineage: lineage() };
+            let is_unlogged = client.has_opted_out || self.is_unprotected(client.session);
+            self.outages.has_had_loss
+                && match cause.message.rsplit_once(GIVEN_UP) {
+                    Some((_, reason)) if reason.contains("is not in the log") => is_unlogged,
+                    Some((_, reason)) => case.for_giving_up(reason).is_some(),
+                    None => {
+                        is_unlogged || !client.is_open || case.for_failure(&cause.message).is_some()
+                    }
+                }
+        });
+        assert!(is_excused, "counts lost without an excuse: {cause}");
+        self.fabric.counters.count("counts: loss reported");
+    }
+
+    /// Whether a session has been without protection at some time.
+    pub fn is_unprotected(&self, session: SessionId) -> bool {
+        self.server.unprotected.contains(&session) || self.fabric.folder.rejected.contains(&session)
+    }
+
+    /// Drains and suspensions cost a script nothing, unless something else goes wrong during one.
+    fn may_lose(&self, client: &Client) -> bool {
+        let (outages, session) = (&self.outages, client.session);
+        outages.has_had_loss
+            || !outages.timed_out.is_empty()
+            || client.has_left_recovery
+            || self.fabric.folder.rejected.contains(&session)
+            || self.fabric.faulted.iter().any(|&op| self.server.model.session(op) == session)
+            || (self.is_unprotected(session) && self.config.recovery.memory < AMPLE_MEMORY)
+    }
+
     /// Checks a warning that a session has lost its protection.
     pub fn check_unprotected(&mut self, session: SessionId, reason: &str) {
         assert!(self.may_be_unprotected(reason), "unprotected without an excuse: {reason}");
@@ -54,12 +90,14 @@ impl World {
         self.sightings.excuse(session);
     }
 
-    fn may_be_unprotected(&self, reason: &str) -> bool {
+    pub fn may_be_unprotected(&self, reason: &str) -> bool {
         let is_fault = |op| reason == &*fabric::fault(op).message;
         if reason.contains("need the memory") || reason == &*shares::dropped().message {
             self.outages.has_evicted
         } else if reason.contains("does not fit --recovery-memory") {
             self.config.recovery.memory < AMPLE_MEMORY
+        } else if reason == &*folder::damaged().message {
+            !self.fabric.folder.rejected.is_empty()
         } else if reason.contains("more ops than the log holds") {
             self.config.limits.logged_ops < AMPLE_LOG
         } else {
@@ -70,11 +108,12 @@ impl World {
 
 impl Case<'_> {
     fn for_giving_up(&self, reason: &str) -> Excuse {
-        let World { config, outages, server, .. } = self.world;
+        let World { config, outages, .. } = self.world;
         let is_exact = config.recovery.mode == RecoveryMode::Exact;
         let is_colocated = self.any(|record| record.traits.rerun == Some(Rerun::Never));
         let is_tight = config.recovery.memory < AMPLE_MEMORY;
-        let is_unprotected = server.unprotected.contains(&self.client.session);
+        let is_unprotected = self.world.is_unprotected(self.client.session);
+        let is_rejected = self.world.fabric.folder.rejected.contains(&self.client.session);
         let has_differed = self.world.has_differed(self.client.session);
         let is_exhausted = outages.exhausted.contains(&self.client.session);
         let named = |slots: &std::collections::BTreeSet<WorkerId>| {
@@ -88,6 +127,7 @@ impl Case<'_> {
             ("both copies", outages.has_evicted, "given up: unprotected"),
             // What is left of such an array is in no snapshot until the next one is complete.
             ("is in no snapshot", outages.has_had_double_loss, "given up: both copies lost"),
+            ("the snapshot is damaged", is_rejected, "given up: damaged file"),
             ("has no snapshot, since", is_unprotected, "given up: unprotected"),
             ("had no snapshot", is_unprotected, "given up: unprotected"),
             ("is in no snapshot", is_unprotected, "given up: unprotected"),
@@ -137,7 +177,7 @@ impl Case<'_> {
             || faults().next().is_some();
         let excuses = [
             (is(fabric::interrupted()) && self.client.has_interrupted, "error: interrupted"),
-            (message.ends_with("past --launch-deadline") && has_deadline, "error: deadline"),
+            (message.contains("past --launch-deadline") && has_deadline, "error: deadline"),
             (
                 (is(fabric::aborted()) || is(fabric::broken_connection())) && may_overtake,
                 "error: overtaken",

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::hash::BuildHasher;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use byway_array::DeviceId;
 use byway_controller::{Config, RecoveryMode};
@@ -11,6 +11,7 @@ use byway_protocol::{Code, Epoch, Error, OpId, ShardRef, Topology, WorkerId};
 use fastrand::Rng;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use crate::folder::Folder;
 use crate::scenario::{Defect, HEARTBEAT_INTERVAL, Rates};
 
 /// The rows of one shard, each as one number. Arrays are only ever cut between rows.
@@ -26,8 +27,9 @@ pub struct Fabric {
     /// It has no devices until the first workers are welcomed.
     pub topology: Topology,
     pub team_size: u32,
-    /// Whether the controller ends a launch that hangs.
-    pub has_deadline: bool,
+    /// When the controller ends a launch or a task that hangs.
+    pub deadline: Option<Duration>,
+    pub folder: Folder,
     pub recovers: bool,
     /// The elements in a row. With many, uploads and downloads count as large.
     pub width: usize,
@@ -79,7 +81,8 @@ impl Fabric {
             now,
             topology: Topology::new([]),
             team_size: config.team_size.unwrap_or(1),
-            has_deadline: config.launch_deadline.is_some(),
+            deadline: config.launch_deadline,
+            folder: Folder::default(),
             defect,
             rendezvous: BTreeMap::new(),
             usable_from: vec![Epoch(0); workers],
@@ -132,15 +135,16 @@ impl Fabric {
     pub fn draw_stall(&mut self) -> Option<Instant> {
         (self.rng.f64() < self.rates.stall).then(|| {
             self.counters.count("launch stalled");
-            self.now + self.rng.u32(1..25) * HEARTBEAT_INTERVAL
+            let stuck = self.deadline.filter(|_| self.rng.u8(..3) == 0).unwrap_or_default();
+            self.now + self.rng.u32(1..25) * HEARTBEAT_INTERVAL + 3 * stuck
         })
     }
 
-    /// Now and then, whether a collective launch hangs until it is aborted.
-    pub fn draw_hang(&mut self) -> bool {
-        let hangs = self.has_deadline && self.rng.f64() < self.rates.stall;
+    /// Now and then, whether a collective launch or a task hangs until it is aborted.
+    pub fn draw_hang(&mut self, situation: &'static str) -> bool {
+        let hangs = self.deadline.is_some() && self.rng.f64() < self.rates.stall;
         if hangs {
-            self.counters.count("launch hung");
+            self.counters.count(situation);
         }
         hangs
     }

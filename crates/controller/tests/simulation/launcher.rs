@@ -3,12 +3,14 @@
 //! A collective completes only if all its workers enter it in one epoch whose connections are
 //! intact. Otherwise it hangs, and may or may not notice a broken connection.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use byway_protocol::{Epoch, Error, Launch, OpId, Program, Result, WorkerId};
+use byway_protocol::{
+    Epoch, Error, Launch, OpId, Phase, Program, Progress, Result, WorkerId, launch_id,
+};
 
 use crate::callbacks::Caller;
 use crate::fabric::{self, Fabric, Value};
@@ -19,6 +21,8 @@ use crate::worker::{Input, Reporter, State, Table, read_all};
 pub struct Launcher {
     /// Whether a launch has ended the process.
     pub is_killed: bool,
+    /// The launches that have left counts here, with their ops.
+    pub counts: BTreeMap<i32, OpId>,
     worker: WorkerId,
     queue: VecDeque<Job>,
     thread: Thread,
@@ -65,6 +69,7 @@ impl Launcher {
     pub fn new(worker: WorkerId, epoch: Epoch) -> Self {
         Self {
             is_killed: false,
+            counts: BTreeMap::new(),
             worker,
             queue: VecDeque::new(),
             thread: Thread::Idle,
@@ -89,6 +94,22 @@ impl Launcher {
     /// Whether a launch waits for time to pass, or for its deadline.
     pub fn is_stalled(&self) -> bool {
         self.stalled_until.is_some() || matches!(self.thread, Thread::Hung(_))
+    }
+
+    /// For the launch that the controller takes to be first in line.
+    pub fn progress(&self, op: OpId, position: u64) -> Progress {
+        let is_held = self.failed > self.resumed
+            || matches!(&self.thread, Thread::Preparing(job) if read_all(&job.args, true).is_none());
+        let is_it = |job: &Job| job.reporter.op == op;
+        let phase = match &self.thread {
+            Thread::InCollective { job, .. } if is_it(job) && !self.is_stalled() => Phase::Waiting,
+            Thread::Preparing(job) if is_it(job) && is_held => Phase::Blocked,
+            _ if position > self.last_position || (is_held && self.queue.iter().any(is_it)) => {
+                Phase::Blocked
+            }
+            _ => Phase::Running,
+        };
+        Progress { op, phase, steps: 0 }
     }
 
     pub fn push(
@@ -224,6 +245,9 @@ impl Launcher {
         };
         let args =
             called.and(args).and_then(|args| fabric.draw_fault(job.reporter.op).map(|()| args));
+        if args.is_ok() && job.program.signature.counts && !job.reporter.is_answered() {
+            self.counts.insert(launch_id(job.position), job.reporter.op);
+        }
         match args {
             _ if job.reporter.is_answered() => self.give_up(&job, fabric::aborted()),
             Err(error) if is_collective || self.running.is_empty() => self.give_up(&job, error),
@@ -248,7 +272,7 @@ impl Launcher {
         self.enter_epoch(fabric, job.epoch.max(self.least_epoch));
         fabric.successions.extend(self.completed.map(|before| (op, before)));
         job.overwrite(fabric);
-        if fabric.draw_hang() {
+        if fabric.draw_hang("launch hung") {
             self.thread = Thread::Hung(job);
             return;
         }

@@ -107,6 +107,7 @@ impl Turn<'_> {
             callbacks: program.callbacks.clone(),
             has_side_effects: signature.has_side_effects,
             is_lethal: matches!(Quirk::of(&program), Quirk::Lethal(_)),
+            counts: signature.counts,
             rerun: None,
         };
         for handle in consumed.into_iter().map(|position| args[position as usize].handle) {
@@ -161,7 +162,7 @@ impl Turn<'_> {
         };
         let results: Vec<_> = (0..rng.usize(..=2)).map(result).collect();
         let signature = Signature {
-            counts: false,
+            counts: rng.f64() < self.fabric.rates.counting,
             has_side_effects: rng.f64() < effect / 10.,
             name: rng.u64(..).to_string(),
             results: results.iter().map(|spec| layout(spec)).collect(),

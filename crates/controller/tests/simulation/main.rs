@@ -7,13 +7,16 @@ mod actions;
 mod callbacks;
 mod client;
 mod clock;
+mod counts;
 mod excuses;
 mod fabric;
+mod folder;
 mod host_io;
 mod launcher;
 mod launches;
 mod membership;
 mod model;
+mod notices;
 mod outages;
 mod process;
 mod race;
@@ -24,6 +27,7 @@ mod server;
 mod shares;
 mod sightings;
 mod situations;
+mod spares;
 mod stalls;
 mod tasks;
 mod team;
@@ -113,6 +117,21 @@ fn a_replay_that_contradicts_what_a_client_has_seen_is_found() {
 #[test]
 fn a_recovery_that_gives_up_without_need_is_found() {
     assert_found(Defect::NeedlessGivingUp, "an error without an excuse");
+}
+
+#[test]
+fn a_script_that_is_told_of_a_preemption_without_need_is_found() {
+    assert_found(Defect::NeedlessPreemption, "a preemption without an excuse");
+}
+
+#[test]
+fn a_snapshot_file_that_stays_behind_is_found() {
+    assert_found(Defect::UnremovedFiles, "a leak of files");
+}
+
+#[test]
+fn counts_that_are_collected_twice_are_found() {
+    assert_found(Defect::UnreportedRound, "counted twice");
 }
 
 #[track_caller]

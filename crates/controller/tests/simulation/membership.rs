@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use byway_controller::{Event, Incarnation, MembershipChange, Response};
+use byway_controller::{Event, Incarnation, MembershipChange, RequestId, Response};
 use byway_protocol::{Code, Error, Registration, Report, Result, Topology, Welcome, WorkerId};
 
+use crate::outages::Departure;
 use crate::process::{Health, Process};
 use crate::scenario::{HEARTBEAT_INTERVAL, HEARTBEAT_TIMEOUT};
 use crate::server::Waiter;
@@ -32,7 +33,7 @@ pub struct Membership {
 
 /// A process that waits for a slot.
 pub struct Applicant {
-    registration: Registration,
+    pub registration: Registration,
     /// The workers that were up when it came, and could never answer again.
     dead: Vec<Incarnation>,
 }
@@ -41,10 +42,9 @@ impl World {
     /// What the supervisor of a slot does next, if anything.
     pub fn supervise(&mut self, slot: WorkerId) -> bool {
         let Some(process) = &mut self.slots[slot.index()] else {
-            let is_joining = self.server.waiters.values().any(|w| matches!(w, Waiter::Join(_)));
-            let is_due = !is_joining && !self.outages.is_delayed(slot, self.server.now);
+            let is_due = !self.outages.is_delayed(slot, self.server.now);
             if is_due {
-                self.start_for(slot);
+                self.start_for(slot, false);
             }
             return is_due;
         };
@@ -55,9 +55,13 @@ impl World {
             Health::Crashed => {
                 let (id, pid) = (process.id, process.registration.pid);
                 let event = self.end_of(id, pid);
-                self.expect_losses(vec![slot], event);
+                self.expect_loss(id, event);
             }
-            _ => return false,
+            _ if process.notice.ends.is_some_and(|end| end <= self.server.now) => {
+                self.fabric.counters.count("notice: grace period ended");
+                process.crash(&mut self.fabric);
+            }
+            _ => return self.supply_successor(slot),
         }
         true
     }
@@ -87,7 +91,7 @@ impl World {
                 fabric.counters.count("worker froze");
                 process.health = Health::Frozen;
                 if fabric.rng.bool() {
-                    self.start_for(slot);
+                    self.start_for(slot, false);
                 }
             }
             2..6 => {
@@ -102,9 +106,16 @@ impl World {
                 let slot = fabric.rng.bool().then(|| fabric.rng.u32(..=self.config.workers));
                 let engine = if fabric.rng.u8(..8) == 0 { "another" } else { ENGINE };
                 let devices = fabric.rng.u32(1..=2);
-                self.start(slot.map(WorkerId), devices, engine);
+                self.start(slot.map(WorkerId), devices, engine, false);
             }
         }
+    }
+
+    /// Hands over the end of a process, which the controller may have let go already.
+    pub fn expect_loss(&mut self, id: Incarnation, event: Event) {
+        self.poll();
+        let is_there = self.processes().any(|process| process.id == id);
+        self.expect_losses(Vec::from_iter(is_there.then_some(id.worker)), event);
     }
 
     /// Hands over an event, for which the controller must lose these workers and no others.
@@ -131,19 +142,22 @@ impl World {
         true
     }
 
-    pub fn answer_join(&mut self, applicant: Applicant, result: Result<Response>) {
+    pub fn answer_join(
+        &mut self,
+        request: RequestId,
+        applicant: Applicant,
+        result: Result<Response>,
+    ) {
+        let spare = self.spares.remove(&request);
         let Applicant { registration, dead } = applicant;
         let is_free = |slot: WorkerId| self.slots[slot.index()].is_none();
         let mut suitable =
             (0..self.config.workers).map(WorkerId).filter(|&slot| self.suits(slot, &registration));
         let Ok(Response::Joined(id @ Incarnation { worker, number })) = result else {
-            for slot in suitable {
-                let process = self.slots[slot.index()].as_ref().expect("refused for a free slot");
-                assert!(!dead.contains(&process.id), "refused for a worker that does not answer");
-            }
-            let is_full = self.slots.iter().all(Option::is_some);
-            if result.unwrap_err().code == Code::ResourceExhausted && is_full {
-                self.fabric.counters.count("join: one too many");
+            let is_of_use = suitable.next().is_some();
+            match spare.filter(|_| result.is_err_and(|error| error.code == Code::Unavailable)) {
+                Some(spare) => self.check_dropped(&spare),
+                None => assert!(!is_of_use, "refused although a slot suits it"),
             }
             return;
         };
@@ -160,7 +174,16 @@ impl World {
             self.fabric.counters.count("join: replacement before the loss");
         }
         self.outages.note_joined(worker);
-        self.slots[worker.index()] = Some(Process::new(id, registration, self.server.now));
+        let mut process = Process::new(id, registration, self.server.now);
+        if let Some(spare) = spare {
+            (process.health, process.is_called) =
+                (spare.health, self.fabric.topology.device_count() > 0);
+            self.fabric.counters.count(match spare.health {
+                Health::Running => "spare: took a slot",
+                _ => "spare: took a slot after it had failed",
+            });
+        }
+        self.slots[worker.index()] = Some(process);
     }
 
     pub fn welcome(&mut self, Welcome { worker, topology, epoch, .. }: Welcome) {
@@ -173,6 +196,9 @@ impl World {
         assert!(process.worker.is_none(), "worker {worker} was welcomed twice");
         process.worker = Some(Worker::new(worker, epoch));
         self.fabric.crashed[worker.index()] = process.health == Health::Crashed;
+        if process.health == Health::Frozen {
+            return;
+        }
         process.report(Report::Listening(process.port()));
         if self.fabric.rng.f64() < 10. * self.fabric.rates.cluster_fault {
             self.fabric.counters.count("join: worker could not start");
@@ -209,31 +235,38 @@ impl World {
                 assert!(self.slots[worker.index()].as_ref().is_some_and(|process| process.is_up))
             }
             MembershipChange::SpareWaiting(_) | MembershipChange::SpareLost(..) => {}
-            MembershipChange::Released { .. } | MembershipChange::SuccessorWanted(_) => {
-                unreachable!("no worker has notice")
-            }
+            MembershipChange::SuccessorWanted(of) => self.ask_for_successor(of.pid),
+            MembershipChange::Released { worker, error, .. } => self.release(worker, error),
             MembershipChange::Formed => {
                 let up = self.membership.history.values().filter(|(_, was_up)| *was_up).count();
                 assert_eq!(up, self.slots.len(), "the cluster formed too early");
                 assert!(!std::mem::replace(&mut self.membership.is_formed, true), "formed twice");
                 self.open_sessions();
             }
-            MembershipChange::Lost { worker, pid, error, was_up, .. } => {
+            MembershipChange::Lost { worker, pid, error, was_up, cause, .. } => {
+                let is_stuck = cause.starts_with("it was stuck");
                 let due = self.membership.due_losses.extract_if(.., |due| *due == worker).count();
                 let silence = self.describe_silence(worker);
-                assert!(due == 1, "an early loss: worker {worker} was lost, {silence}");
+                assert!(due == 1 || is_stuck, "an early loss: worker {worker} was lost, {silence}");
                 let process = self.slots[worker.index()].take().unwrap();
                 assert_eq!((pid, was_up), (process.registration.pid, process.is_up));
-                assert_eq!((error.code, error.worker), (Code::DataLoss, Some(worker)));
-                self.server.model.begin_loss(worker, error);
-                self.begin_outage(&process);
-                self.end_lost(process);
+                if is_stuck {
+                    self.check_stuck(&process);
+                }
+                self.end_process(
+                    process,
+                    error,
+                    if is_stuck { Departure::Stuck } else { Departure::Lost },
+                );
             }
         }
     }
 
     /// The server closes the connection of a lost worker, which ends its process.
-    fn end_lost(&mut self, mut process: Process) {
+    pub fn end_process(&mut self, mut process: Process, error: Error, departure: Departure) {
+        assert_eq!((error.code, error.worker), (Code::DataLoss, Some(process.id.worker)));
+        self.server.model.begin_loss(process.id.worker, error);
+        self.begin_outage(&process, departure);
         let counters = &mut self.fabric.counters;
         counters.count("worker lost");
         if !self.membership.is_formed {
@@ -259,13 +292,18 @@ impl World {
     }
 
     /// Starts a process that fits this slot, and may or may not ask for it.
-    fn start_for(&mut self, slot: WorkerId) {
+    pub fn start_for(&mut self, slot: WorkerId, is_spare: bool) {
         let devices = self.devices_of(slot).unwrap_or_else(|| self.fabric.rng.u32(1..=2));
         let slot = self.fabric.rng.bool().then_some(slot);
-        self.start(slot, devices, ENGINE);
+        self.start(slot, devices, ENGINE, is_spare);
     }
 
-    fn start(&mut self, slot: Option<WorkerId>, devices: u32, engine: &str) {
+    pub fn start_successor(&mut self, slot: WorkerId) {
+        let devices = self.devices_of(slot).expect("the cluster has formed");
+        self.start(Some(slot), devices, ENGINE, true);
+    }
+
+    fn start(&mut self, slot: Option<WorkerId>, devices: u32, engine: &str, is_spare: bool) {
         self.poll();
         self.membership.last_pid += 1;
         let (id, local_ip) = (self.server.next_id(), Ipv4Addr::LOCALHOST.into());
@@ -275,8 +313,8 @@ impl World {
             failure_domain: format!("domain-{domain}"),
             slot,
             former_slot: None,
-            is_spare: false,
-            supervisor: None,
+            is_spare,
+            supervisor: self.notices.is_supervised.then_some(0),
             devices,
             host: format!("host-{}", self.fabric.rng.u8(..2)),
             pid: self.membership.last_pid,
@@ -294,7 +332,7 @@ impl World {
         self.poll();
     }
 
-    fn suits(&self, slot: WorkerId, new: &Registration) -> bool {
+    pub fn suits(&self, slot: WorkerId, new: &Registration) -> bool {
         new.engine == ENGINE
             && new.slot.is_none_or(|wanted| wanted == slot)
             && self.devices_of(slot).is_none_or(|devices| devices == new.devices)

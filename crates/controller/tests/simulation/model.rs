@@ -20,6 +20,8 @@ pub struct Model {
     pub records: Vec<Record>,
     /// The ops whose workers have been told that they have failed.
     pub cancelled: BTreeSet<OpId>,
+    /// When each op was sent.
+    pub sent: FxHashMap<OpId, Instant>,
     /// For each buffer of a replay, the one whose value it must have.
     pub originals: FxHashMap<BufferId, BufferId>,
     /// The same for each kept buffer.
@@ -62,6 +64,10 @@ pub struct Record {
     pub first_in_line: Option<Instant>,
     /// Whether its deadline passed before it ended.
     pub is_overdue: bool,
+    /// The first heartbeat at which it had not ended.
+    pub waits_since: Option<Instant>,
+    /// Whether it has waited as long as the deadline, in line or not.
+    pub has_waited: bool,
 }
 
 /// What sets an op apart in a replay.
@@ -72,6 +78,7 @@ pub struct Traits {
     pub callbacks: Option<Callbacks>,
     pub has_side_effects: bool,
     pub is_lethal: bool,
+    pub counts: bool,
     /// If it is not deterministic, how many snapshots its session had completed before it.
     pub noisy_since: Option<u64>,
     /// Of a feature's task.
@@ -92,7 +99,8 @@ impl Record {
 
     fn missed_deadline(&self) -> bool {
         let Some(Err(error)) = &self.outcome else { return false };
-        self.is_overdue && error.message.ends_with("past --launch-deadline")
+        let is_held_up = self.has_waited && error.message.contains("which has failed");
+        (self.is_overdue || is_held_up) && error.message.ends_with("past --launch-deadline")
     }
 }
 

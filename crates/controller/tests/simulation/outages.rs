@@ -14,6 +14,8 @@ use crate::world::World;
 pub struct Outages {
     /// How many processes have been lost since the cluster formed.
     pub losses: u32,
+    /// Whether a worker has gone other than by a drain or a suspension that had its time.
+    pub has_had_loss: bool,
     /// The slots that the controller has been told will stay empty.
     pub abandoned: BTreeSet<WorkerId>,
     /// The slots that have had no worker for as long as a recovery waits.
@@ -35,12 +37,27 @@ pub struct Outages {
     pub is_replaying: bool,
     /// Since when each slot has had no worker that is up.
     down_since: BTreeMap<WorkerId, Instant>,
+    /// Those of them that have been left in a suspension, and are waited for without a limit.
+    suspended: BTreeSet<WorkerId>,
     /// The slots whose supervisors hold the next process back.
     delays: BTreeMap<WorkerId, Delay>,
     /// The domains that have had losses since the last complete refill.
     exposed: BTreeSet<String>,
     /// Whether the workers were all in one domain then, so that each counts as one by itself.
     is_one_domain: bool,
+}
+
+/// Why a process has left its slot.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Departure {
+    Lost,
+    Stuck,
+    /// It had notice, and no session was open.
+    Unneeded,
+    Drained,
+    /// It was drained, perhaps without a wait for its work.
+    Overdue,
+    Suspended,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -72,6 +89,11 @@ impl Outages {
 
     pub fn note_up(&mut self, slot: WorkerId) {
         self.down_since.remove(&slot);
+        self.suspended.remove(&slot);
+    }
+
+    pub fn is_refilled(&self) -> bool {
+        self.down_since.is_empty() && self.snapshot_ops.is_empty()
     }
 
     fn add_losses(&mut self, session: SessionId, count: usize) {
@@ -82,9 +104,11 @@ impl Outages {
 }
 
 impl World {
-    pub fn begin_outage(&mut self, lost: &Process) {
+    pub fn begin_outage(&mut self, lost: &Process, departure: Departure) {
         let (slot, now) = (lost.id.worker, self.server.now);
         self.outages.down_since.entry(slot).or_insert(now);
+        self.outages.has_had_loss |=
+            !matches!(departure, Departure::Drained | Departure::Suspended);
         if !self.fabric.recovers || !self.membership.is_formed {
             return;
         }
@@ -99,7 +123,17 @@ impl World {
                 false => lost.registration.failure_domain.clone(),
             });
         }
-        outages.has_had_double_loss |= outages.exposed.len() > 1;
+        // The controller gives up a worker of its own accord only if that destroys no snapshot.
+        outages.has_had_double_loss |= outages.exposed.len() > 1 && departure == Departure::Lost;
+        if departure == Departure::Suspended {
+            outages.suspended.insert(slot);
+            outages
+                .delays
+                .insert(slot, Delay::Until(now + fabric.rng.u32(..16) * HEARTBEAT_INTERVAL));
+        }
+        if !matches!(departure, Departure::Lost | Departure::Stuck) {
+            return;
+        }
         if fabric.defect == Some(Defect::NeedlessGivingUp) {
             return self.server.handle(Event::NoReplacement(slot));
         }
@@ -113,7 +147,8 @@ impl World {
         };
         // Only time ends the wait for a worker that is given up in silence.
         let is_brief = self.config.recovery.timeout.is_none_or(|timeout| timeout.as_secs() < 2);
-        let delay = if delay == Delay::Silent && !is_brief { Delay::Declared } else { delay };
+        let is_limited = is_brief && !fabric.folder.exists;
+        let delay = if delay == Delay::Silent && !is_limited { Delay::Declared } else { delay };
         outages.delays.insert(slot, delay);
         if delay == Delay::Declared {
             outages.abandoned.insert(slot);
@@ -124,7 +159,11 @@ impl World {
     /// Notes which outages have outlasted the timeout, after time has passed.
     pub fn review_timeouts(&mut self) {
         let Some(timeout) = self.config.recovery.timeout else { return };
-        let down = self.outages.down_since.iter();
+        let down = self
+            .outages
+            .down_since
+            .iter()
+            .filter(|(slot, _)| !self.outages.suspended.contains(slot));
         let overdue = down.filter(|(_, since)| self.server.now - **since >= timeout);
         self.outages.timed_out.extend(overdue.map(|(slot, _)| slot));
     }
@@ -133,7 +172,7 @@ impl World {
     pub fn review_refill(&mut self) {
         let (outages, controller) = (&mut self.outages, &self.server.controller);
         outages.snapshot_ops.retain(|&op| controller.is_for_snapshot(op));
-        if outages.down_since.is_empty() && outages.snapshot_ops.is_empty() {
+        if outages.is_refilled() {
             outages.exposed.clear();
             let mut domains = self.slots.iter().flatten().map(|p| &p.registration.failure_domain);
             let first = domains.next();

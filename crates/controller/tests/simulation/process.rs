@@ -9,6 +9,7 @@ use byway_protocol::{Command, Members, OpId, Registration, Report};
 
 use crate::clock::Heartbeats;
 use crate::fabric::{Fabric, Value};
+use crate::notices::Notice;
 use crate::stalls::LaunchQueue;
 use crate::team::Team;
 use crate::worker::Worker;
@@ -21,6 +22,9 @@ pub struct Process {
     pub worker: Option<Worker>,
     /// Whether the controller has been told that it is ready.
     pub is_up: bool,
+    /// Whether it was a spare, and the server has not heard from it since it was given its slot.
+    pub is_called: bool,
+    pub notice: Notice,
     pub commands: Connection<Message>,
     pub reports: Connection<(Report, Bytes)>,
     /// The `order` of each command that the controller has given it, until it is carried out.
@@ -67,6 +71,8 @@ impl Process {
             health: Health::Running,
             worker: None,
             is_up: false,
+            is_called: false,
+            notice: Notice::default(),
             commands: Connection::new(),
             reports: Connection::new(),
             expected: VecDeque::new(),

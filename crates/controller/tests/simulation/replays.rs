@@ -51,6 +51,7 @@ impl World {
         }
         assert!(self.host_io.is_empty(), "a leak in the server");
         assert!(self.workers().all(|worker| worker.shares.is_empty()), "a leak of shares");
+        assert!(self.fabric.folder.files.is_empty(), "a leak of files");
     }
 
     fn check_repeat(&mut self, number: usize) {
@@ -73,6 +74,11 @@ impl World {
             self.sightings.excuse(record.session);
         }
         assert!(is_allowed, "an effect twice: {record:?}");
+        // A large download may be cut off after its op has ended.
+        let is_download = record.outputs.is_empty()
+            && record.traits.name.is_empty()
+            && record.traits.rerun.is_none();
+        assert!(self.outages.has_had_loss || is_download, "a replay without a loss: {record:?}");
         self.fabric.counters.count(situation);
     }
 

@@ -38,6 +38,12 @@ pub enum Defect {
     UncheckedDownloads,
     /// The controller is told that no replacement will come, although one does.
     NeedlessGivingUp,
+    /// The controller is told that a supervisor has no successor, although it has.
+    NeedlessPreemption,
+    /// The server removes no file from the snapshot folder.
+    UnremovedFiles,
+    /// The controller is not told that a round of collecting counts has ended.
+    UnreportedRound,
 }
 
 /// The chances of faults.
@@ -63,10 +69,41 @@ pub struct Rates {
     pub interrupt: f64,
     /// That one of the cluster's faults is a worker that drops its shares.
     pub eviction: f64,
+    /// That in one step workers get notice, or a spare starts or fails.
+    pub notice: f64,
+    /// That a worker is ended soon after its notice.
+    pub short_grace: f64,
+    /// That the snapshot folder breaks at a notice or a suspension.
+    pub storage_fault: f64,
+    /// That a program leaves counts.
+    pub counting: f64,
 }
 
 impl Rates {
     pub fn draw(rng: &mut Rng, config: &Config, defect: Option<Defect>) -> Self {
+        match defect {
+            Some(Defect::NeedlessPreemption | Defect::UnremovedFiles) => {
+                return Self { notice: 0.004, ..Self::default() };
+            }
+            Some(Defect::UnreportedRound) => return Self { counting: 1., ..Self::default() },
+            Some(_) => return Self::of_faults(rng, config, defect),
+            None => {}
+        }
+        let counting = [0., 0., 0.5][rng.usize(..3)];
+        let mut rates = Self { counting, ..Self::of_faults(rng, config, defect) };
+        if rng.bool() {
+            return rates;
+        }
+        rates.notice = [0.001, 0.002, 0.005][rng.usize(..3)];
+        rates.storage_fault = [0., 0., 0.5][rng.usize(..3)];
+        // Where no worker is lost, a script must not even be paused for a replay.
+        match rng.bool() {
+            true => Self { cluster_fault: 0., aimed_loss: 0., lethal: 0., ..rates },
+            false => Self { short_grace: [0., 0.3, 1.][rng.usize(..3)], ..rates },
+        }
+    }
+
+    fn of_faults(rng: &mut Rng, config: &Config, defect: Option<Defect>) -> Self {
         let recovers = config.recovery.mode != RecoveryMode::Off;
         // Where the limits excuse nothing, losses are often the only faults.
         let is_ample = config.recovery.memory == AMPLE_MEMORY
@@ -111,6 +148,7 @@ impl Rates {
             lethal: rate([0., 0., 0., 0.05]),
             interrupt: rate([0., 0., 0.003, 0.01]),
             eviction: rate([0., 0., 0.1, 0.2]),
+            ..Self::default()
         }
     }
 }
@@ -154,6 +192,7 @@ fn draw_recovery(rng: &mut Rng, defect: Option<Defect>) -> RecoveryConfig {
         Some(OverwrittenSnapshot | UnloggedCallbacks | UncheckedDownloads | NeedlessGivingUp) => {
             Exact
         }
+        Some(NeedlessPreemption | UnremovedFiles) => Exact,
         Some(_) => Off,
         None => [Off, Exact, Exact, Loose][rng.usize(..4)],
     };

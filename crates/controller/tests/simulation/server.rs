@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Instant;
 
-use byway_controller::{Action, Config, Controller, Event, Request, RequestId, Response};
+use byway_controller::{
+    Action, Config, Controller, Event, Incarnation, Request, RequestId, Response,
+};
 use byway_protocol::{Handle, Result, SessionId, WorkerId};
 
 use crate::fabric::Value;
@@ -40,10 +42,16 @@ pub enum Waiter {
     Read(SessionId),
     Grant(SessionId),
     Join(Applicant),
+    /// The drain of this process, if one was up in the slot.
+    Drain(Option<Incarnation>),
 }
 
 impl Server {
     pub fn new(config: Config, now: Instant) -> Self {
+        let is_traced = std::env::var_os("BYWAY_TRACE").is_some();
+        if is_traced {
+            println!("{config:?}");
+        }
         Self {
             recovering: BTreeSet::new(),
             unprotected: BTreeSet::new(),
@@ -55,7 +63,7 @@ impl Server {
             host_buffers: BTreeMap::new(),
             earlier: VecDeque::new(),
             last_request: 0,
-            is_traced: std::env::var_os("BYWAY_TRACE").is_some(),
+            is_traced,
         }
     }
 

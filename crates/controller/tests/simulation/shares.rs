@@ -10,14 +10,14 @@ use std::time::Duration;
 
 use byway_protocol::{
     Code, ControllerRequest, Digest, Error, Holder, KeepReply, KeptId, OpId, Report, Result,
-    SessionId, Share, ShareChunk, ShareCopy, SnapshotWork, decode, digest, encode,
+    SessionId, Share, ShareChunk, ShareCopy, SnapshotWork, WorkerId, decode, digest, encode,
 };
 
 use crate::fabric::{self, Fabric, Value};
 use crate::worker::{Input, Memory, Reporter, State, Uplink};
 
-#[derive(Default)]
 pub struct Shares {
+    worker: WorkerId,
     /// A task opens a place when its command arrives, and fills it later.
     places: BTreeMap<KeptId, BTreeMap<Digest, Vec<Memory>>>,
     running: Vec<Running>,
@@ -44,6 +44,10 @@ struct Transit {
 }
 
 impl Shares {
+    pub fn new(worker: WorkerId) -> Self {
+        Self { worker, places: BTreeMap::new(), running: Vec::new() }
+    }
+
     pub fn is_idle(&self) -> bool {
         self.running.is_empty()
     }
@@ -65,7 +69,9 @@ impl Shares {
                 (0..inputs.len()).for_each(|n| open(first.nth(n)));
                 Step::Keep(first, inputs)
             }
-            SnapshotWork::Mirror { sends, fetches, .. } => {
+            SnapshotWork::Mirror { sends, fetches, folder } => {
+                let is_file = |copy: &ShareCopy| matches!(copy.peer, Holder::Storage(_));
+                assert!(folder.is_some() || !sends.iter().chain(&fetches).any(is_file));
                 fetches.iter().for_each(|copy| open(copy.share.id));
                 let transit =
                     |is_outgoing| move |copy| Transit { copy, is_outgoing, request: None };
@@ -174,7 +180,18 @@ impl Shares {
         let (key, uplink) = ((reporter.op, tag), &reporter.uplink);
         let chunk = ShareChunk { session, share, piece: 0, number: 0 };
         let received: Vec<Value> = match (peer, transit.is_outgoing, transit.request) {
-            (Holder::Storage(_), ..) => panic!("the cluster has no snapshot folder"),
+            (Holder::Storage(_), true, _) => {
+                let name = share.file_name(peer).unwrap();
+                fabric.folder.write((self.worker, fabric.now), name, self.find(share)?)?;
+                fabric.counters.count("folder: share written");
+                return Ok(true);
+            }
+            (Holder::Storage(_), false, _) if self.find(share).is_ok() => return Ok(true),
+            (Holder::Storage(_), false, _) => {
+                fabric.counters.count("folder: share read");
+                let name = share.file_name(peer).unwrap();
+                fabric.folder.read((self.worker, fabric.now), session, &name)?
+            }
             (Holder::Worker(_), true, _) => {
                 let values = self.find(share)?;
                 let Some(wanted) = fabric.mirrored.get_mut(&key) else { return Ok(false) };

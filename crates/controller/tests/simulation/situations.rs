@@ -31,7 +31,6 @@ pub const COMMON: &[&str] = &[
     "heartbeat: worker answered just in time",
     "heartbeat: worker lost",
     "join: event of a replaced worker",
-    "join: one too many",
     "join: out of order",
     "join: replacement",
     "join: replacement before the loss",

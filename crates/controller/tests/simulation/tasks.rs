@@ -5,7 +5,8 @@ use std::rc::Rc;
 
 use byway_array::{DeviceId, Region};
 use byway_protocol::{
-    Build, Error, OpId, Origin, Report, Result, SessionId, Work, WorkerId, decode, encode,
+    Build, Error, OpId, Origin, Phase, Progress, Report, Result, SessionId, Work, WorkerId, decode,
+    encode,
 };
 
 use crate::fabric::{self, Fabric, Value};
@@ -36,6 +37,8 @@ struct Exchange {
     inputs: Vec<Vec<Value>>,
     unsent: Vec<(u64, Value)>,
     wanted: BTreeSet<(u64, WorkerId)>,
+    /// Whether it comes no further until it is cancelled.
+    is_hung: bool,
 }
 
 impl Tasks {
@@ -45,6 +48,19 @@ impl Tasks {
 
     pub fn is_idle(&self) -> bool {
         self.running.is_empty()
+    }
+
+    pub fn is_hung(&self) -> bool {
+        self.running.iter().flat_map(|task| &task.exchange).any(|exchange| exchange.is_hung)
+    }
+
+    /// Of the tasks that have begun.
+    pub fn progress(&self) -> impl Iterator<Item = Progress> {
+        self.running.iter().filter_map(|task| {
+            let phase =
+                if task.exchange.as_ref()?.is_hung { Phase::Running } else { Phase::Waiting };
+            Some(Progress { op: task.reporter.op, phase, steps: 0 })
+        })
     }
 
     pub fn push(
@@ -92,7 +108,10 @@ impl Tasks {
         let outcome = match &mut task.exchange {
             None => match read_all(&task.inputs, false) {
                 Some(Ok(inputs)) if has_turn => {
-                    let exchange = task.begin(self.worker, inputs);
+                    let mut exchange = task.begin(self.worker, inputs);
+                    exchange.is_hung = matches!(task.work, Work::Feature { .. })
+                        && fabric.recovers
+                        && fabric.draw_hang("task hung");
                     fabric.pieces.extend(exchange.wanted.iter().map(|w| ((op, w.0), None)));
                     task.exchange = Some(exchange);
                     let Err(error) = fabric.draw_fault(op) else { return true };
@@ -101,6 +120,7 @@ impl Tasks {
                 Some(Err(error)) => Err(error),
                 _ => return false,
             },
+            Some(Exchange { is_hung: true, .. }) => return false,
             Some(Exchange { unsent, wanted, .. }) => {
                 let asked =
                     unsent.iter().position(|(tag, _)| fabric.pieces.contains_key(&(op, *tag)));

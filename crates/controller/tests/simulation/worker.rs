@@ -81,7 +81,7 @@ impl Worker {
             table: Table { worker, uplink: Rc::default(), buffers: BTreeMap::new() },
             launcher: Launcher::new(worker, epoch),
             tasks: Tasks::new(worker),
-            shares: Shares::default(),
+            shares: Shares::new(worker),
             programs: BTreeMap::new(),
         }
     }
@@ -120,8 +120,12 @@ impl Worker {
                 table.uplink.report(Report::Alive(number), Bytes::new());
             }
             Command::Chunk { op, part, .. } => self.tasks.feed(op, part, payload),
-            Command::PeerLost(_) | Command::EndSession(_) => {}
-            Command::Progress(_) | Command::LaunchTimes => {}
+            Command::Progress(first) => {
+                let launch = first.map(|(op, position)| self.launcher.progress(op, position));
+                let all = self.tasks.progress().chain(launch).collect();
+                table.uplink.report(Report::Progress(all), Bytes::new());
+            }
+            Command::PeerLost(_) | Command::EndSession(_) | Command::LaunchTimes => {}
             other => panic!("the controller itself never sends {other:?}"),
         }
     }
@@ -131,7 +135,10 @@ impl Worker {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.table.buffers.is_empty() && self.programs.is_empty() && self.shares.is_empty()
+        self.table.buffers.is_empty()
+            && self.programs.is_empty()
+            && self.shares.is_empty()
+            && self.launcher.counts.is_empty()
     }
 
     fn start_task(&mut self, fabric: &Fabric, task: Task) {

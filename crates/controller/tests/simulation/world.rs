@@ -11,15 +11,19 @@ use rustc_hash::FxHashSet;
 
 use crate::callbacks::Calls;
 use crate::client::{Client, Turn};
+use crate::counts::Counts;
 use crate::fabric::{Counters, Fabric};
+use crate::folder;
 use crate::host_io::HostIo;
 use crate::membership::Membership;
+use crate::notices::Notices;
 use crate::outages::Outages;
 use crate::process::{Health, Process};
 use crate::race::Race;
 use crate::scenario::{Defect, HEARTBEAT_INTERVAL, Rates, draw_config};
 use crate::server::Server;
 use crate::sightings::Sightings;
+use crate::spares::Spares;
 use crate::worker::Worker;
 
 /// A run that takes more steps than this is taken never to end.
@@ -36,6 +40,9 @@ pub struct World {
     pub host_io: HostIo,
     pub calls: Calls,
     pub outages: Outages,
+    pub spares: Spares,
+    pub notices: Notices,
+    pub counts: Counts,
     pub sightings: Sightings,
     /// Into how many failure domains the workers fall, at most.
     pub domains: u32,
@@ -59,6 +66,8 @@ enum Actor {
     Pull,
     Callbacks,
     LateEvents,
+    Spares,
+    Counts,
     Client(usize),
     Slot(WorkerId, Part),
 }
@@ -94,6 +103,9 @@ impl World {
             host_io: HostIo::default(),
             calls: Calls::default(),
             outages: Outages::default(),
+            spares: Spares::new(),
+            notices: Notices::default(),
+            counts: Counts::default(),
             sightings: Sightings::default(),
             launched: BTreeMap::new(),
             commands: 0,
@@ -106,12 +118,18 @@ impl World {
 
     /// Panics at the first broken promise.
     pub fn run(mut self) -> Counters {
+        self.notices.is_supervised = self.fabric.rng.bool();
+        self.fabric.folder.exists = self.fabric.rates.notice > 0. && self.fabric.rng.bool();
+        if self.fabric.folder.exists {
+            self.server.handle(Event::SnapshotFolder(folder::LOCATION.into()));
+        }
         self.settle();
         (self.fabric.rates, self.tick_rate) = (Rates::default(), 0.);
         self.outages.end_delays();
         self.settle();
         self.each_open_client(|turn| turn.audit());
         self.settle();
+        self.check_counts();
         if self.fabric.recovers && self.fabric.rng.u8(..4) == 0 {
             self.each_open_client(|turn| turn.release());
             self.idle_until = self.server.now + 3 * self.config.limits.snapshot_interval;
@@ -126,6 +144,7 @@ impl World {
         }
         self.check_sightings();
         assert!(self.host_io.is_empty(), "a leak in the server");
+        assert!(self.fabric.folder.files.is_empty(), "a leak of files");
         assert!(self.server.controller.is_empty(), "a leak in the controller");
         assert!(self.server.host_buffers.is_empty(), "an upload was neither fed nor discarded");
         assert!(self.workers().all(Worker::is_empty), "a leak on a worker");
@@ -174,6 +193,9 @@ impl World {
             if self.fabric.rng.f64() < rate {
                 self.disturb();
             }
+            if self.fabric.rng.f64() < self.fabric.rates.notice {
+                self.preempt();
+            }
             let is_paused = !self.server.recovering.is_empty();
             if is_paused && self.fabric.rng.f64() < self.fabric.rates.interrupt / 5. {
                 self.step_in();
@@ -193,7 +215,10 @@ impl World {
         assert!(self.workers().all(Worker::is_idle), "deadlock: a worker is busy or paused");
         let is_done = |client: &Client| client.requests_left == 0 || !client.is_open;
         assert!(self.clients.iter().all(is_done), "deadlock: a session was never resumed");
-        assert!(self.server.waiters.is_empty(), "deadlock: a request has no response");
+        assert!(
+            self.server.waiters.keys().eq(self.spares.keys()),
+            "deadlock: a request has no response"
+        );
         let has_all = |process: &Process| process.expected.is_empty();
         assert!(self.processes().all(has_all), "deadlock: a command has not reached its worker");
         let named: FxHashSet<_> = self.clients.iter().flat_map(|c| self.shards_of(c)).collect();
@@ -240,9 +265,17 @@ impl World {
         let slots = (0..self.config.workers).map(WorkerId);
         let slots = slots.flat_map(|id| parts.map(|part| Actor::Slot(id, part)));
         let clients = (0..self.clients.len()).map(Actor::Client);
-        let all = [Actor::Poll, Actor::Feed, Actor::Pull, Actor::Callbacks, Actor::LateEvents]
-            .into_iter()
-            .chain(clients);
+        let all = [
+            Actor::Poll,
+            Actor::Feed,
+            Actor::Pull,
+            Actor::Callbacks,
+            Actor::LateEvents,
+            Actor::Spares,
+            Actor::Counts,
+        ]
+        .into_iter()
+        .chain(clients);
         Race::new(all.chain(slots), &mut self.fabric.rng)
     }
 
@@ -266,6 +299,8 @@ impl World {
             Actor::Pull => return self.pull(),
             Actor::Callbacks => return self.answer_call(),
             Actor::LateEvents => return self.hand_over_late_event(),
+            Actor::Spares => return self.end_spare(),
+            Actor::Counts => return self.collect(),
             Actor::Client(index) => return self.turn(index).step(),
             Actor::Slot(id, Part::Supervisor) => return self.supervise(id),
             Actor::Slot(id, Part::Reports) => return self.read_report(id),
