@@ -1,6 +1,6 @@
 LONG_SUITES ?= test-packaging test-jax-releases test-patches test-frameworks test-everyday \
 	test-hosts test-platforms test-schedulers test-many-workers test-page \
-	test-calibration-tensorflow checkpoint-faults checkpoint-models checkpoint-s3
+	test-calibration-tensorflow checkpoint-faults checkpoint-models checkpoint-s3 test-suspend
 
 .PHONY: test-long
 

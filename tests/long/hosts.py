@@ -12,6 +12,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import profiles
 import pytest
+import spot_machines
 from harness import BYWAY, ROOT, background, bytes_in_use, code, eventually, native_run, run
 from network import Network
 
@@ -173,6 +174,25 @@ def test_a_script_notices_nothing_when_all_workers_of_a_host_are_lost(
     assert word == "final" and len(lines) == 3 * int(steps) + 1
     undisturbed = site.script([UNCHANGED_SCRIPT, tmp_path / "undisturbed", f"--steps={steps}"])
     assert sorted(lines) == sorted(undisturbed.stdout)
+
+
+def test_a_suspended_script_resumes_on_other_hosts(site, tmp_path):
+    def join(node):
+        return site.start(node, "worker", f"--join={site.head.ip}")
+
+    workers = [join(site.nodes[0]), join(site.nodes[0])]
+    control = "controller", "--listen=0.0.0.0", "--workers=2", f"--snapshot-dir={tmp_path}"
+    assert site.start(site.head, *control).stdout.readline().startswith("ready")
+    errors = tmp_path / "errors"
+    with errors.open("w") as stderr:
+        client = site.script([*code(spot_machines.TRAINING), 3], stderr=stderr)
+    script = spot_machines.Script(client, 3, errors)
+    script.advance()
+    spot_machines.preempt(*workers)
+    assert spot_machines.shares(tmp_path)
+    join(site.nodes[1]), join(site.nodes[2])
+    script.finish()
+    assert sorted(site.workers("host")) == ["node1", "node2"]
 
 
 def test_each_listener_takes_the_token_from_everyone(site):

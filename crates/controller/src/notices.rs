@@ -135,6 +135,9 @@ impl Controller {
     /// Forgets the notice of a worker that is lost, and fails the drain that it was part of.
     pub(crate) fn end_notice(&mut self, worker: WorkerId, loss: &Error) {
         let own = self.notices.workers.remove(&worker).map(|notice| notice.requests);
+        if own.is_some() {
+            self.note_preempted();
+        }
         for id in own.into_iter().chain(self.drains.moving.remove(&worker)).flatten() {
             self.respond(id, Err(loss.clone()));
         }
@@ -162,7 +165,7 @@ impl Controller {
                 Outcome::Suspend => match progress.get_or_insert_with(|| self.suspend()) {
                     Progress::Storing => Outcome::Suspend,
                     Progress::Excludes(sessions) => {
-                        let why = format!("client {} has no snapshot to suspend", sessions[0]);
+                        let why = format!("client {} cannot be suspended", sessions[0]);
                         Outcome::Tell(sessions.clone(), why)
                     }
                     Progress::Stored => Outcome::Leave,

@@ -9,8 +9,9 @@ use std::time::Instant;
 
 use byway_protocol::{EventKind, Holder, SessionId, WorkerId};
 
+use super::Recovery;
 use super::keep::{Kept, State};
-use crate::Controller;
+use crate::{Controller, RecoveryMode};
 
 #[derive(Default)]
 pub struct Suspension {
@@ -99,6 +100,15 @@ impl Controller {
         Progress::Stored
     }
 
+    /// A worker has been lost while it had notice, perhaps while it waited for a successor. Others
+    /// may be as hard to come by as after a suspension.
+    pub(crate) fn note_preempted(&mut self) {
+        if self.can_suspend() {
+            self.recovery.suspension.since.get_or_insert(self.now);
+            self.plan_again();
+        }
+    }
+
     /// Whether all shares belong in storage.
     pub(super) fn is_storing(&self) -> bool {
         self.recovery.suspension.storing.is_some() && self.can_suspend()
@@ -138,7 +148,9 @@ impl Controller {
             if own.jobs.values().all(|job| !job.storage.writes) {
                 self.repair(session);
             }
-        } else if own.pause.is_none() && self.is_suspending() && !self.is_excluded(session) {
+        } else if own.pause.is_none()
+            && (!self.has_tried(session) || (self.is_suspending() && !self.is_excluded(session)))
+        {
             self.begin_last_snapshot(session);
             let storing = self.recovery.suspension.storing.as_mut().expect("it is storing");
             storing.tried.insert(session);
@@ -152,9 +164,7 @@ impl Controller {
             return;
         }
         if self.recovery.suspension.storing.take().is_some() {
-            // If workers went before their shares were stored, there is nothing to wait for.
-            let pauses = self.recoveries.values_mut().flat_map(|own| &mut own.pause);
-            pauses.for_each(|pause| pause.plan_again());
+            self.plan_again();
             self.recoveries.values_mut().for_each(|own| own.snapshots.needs_repair = true);
             self.parked.may_move = true;
         }
@@ -166,12 +176,28 @@ impl Controller {
         }
     }
 
-    /// Whether a session does not recover, or its last snapshot has not fitted either.
+    /// If workers have gone before their shares were stored, there is nothing to wait for.
+    fn plan_again(&mut self) {
+        let pauses = self.recoveries.values_mut().flat_map(|own| &mut own.pause);
+        pauses.for_each(|pause| pause.plan_again());
+    }
+
+    /// Whether a session does not recover, would lose the state of its colocated Python, or has had
+    /// no room for its last snapshot either.
     fn is_excluded(&self, session: SessionId) -> bool {
+        let is_leaving = |(&worker, &incarnation): (&WorkerId, &u64)| {
+            self.has_notice(worker) && self.slots()[worker.index()].incarnation == incarnation
+        };
+        let has_state = self.config.recovery.mode == RecoveryMode::Exact
+            && self.sessions[&session].ran_python.iter().any(is_leaving);
+        let has_no_room =
+            |own: &Recovery| self.has_tried(session) && !own.snapshots.is_worth_keeping();
+        has_state || self.recoveries.get(&session).is_none_or(has_no_room)
+    }
+
+    fn has_tried(&self, session: SessionId) -> bool {
         let storing = self.recovery.suspension.storing.as_ref();
-        let has_tried = storing.is_some_and(|storing| storing.tried.contains(&session));
-        let own = self.recoveries.get(&session);
-        own.is_none_or(|own| has_tried && !own.snapshots.is_worth_keeping())
+        storing.is_some_and(|storing| storing.tried.contains(&session))
     }
 
     /// Whether a session has no more use for the workers.

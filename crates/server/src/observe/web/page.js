@@ -130,7 +130,7 @@ function clientRow({ id, address, seconds, arrays, executables, queued, recovery
   const cover = protection === "none" ? `no: ${unprotected_because}` : `from one ${protection}`;
   return [
     id, address, duration(seconds), arrays, executables, queued,
-    is_recovering ? element("span", "state starting", "recovering") : cover,
+    is_recovering ? element("span", "state starting", recovery.is_suspended ? "suspended" : "recovering") : cover,
     age === null ? "none" : `${size(recovery.snapshot_bytes)}, ${duration(age)} ago`,
     recovery.recoveries,
     percent(recovery.goodput),
