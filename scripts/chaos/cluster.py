@@ -83,8 +83,13 @@ class Run:
 
 
 @contextmanager
-def train(folder: Path, flags: Sequence[str], steps: int | None = None) -> Iterator[Run]:
-    """Starts a cluster with these flags, and trains there for so many steps or until stopped."""
+def train(
+    folder: Path, flags: Sequence[str], steps: int | None = None, script: Sequence[str] = ()
+) -> Iterator[Run]:
+    """Starts a cluster with these flags, and trains there for so many steps or until stopped.
+
+    `script` is the command of another script that takes the same flags and prints the same lines.
+    """
     folder.mkdir()
     up = [BYWAY, "up", "--port=0", f"--workers={WORKERS}", *flags]
     with _process(up, folder / "log") as cluster:
@@ -92,8 +97,8 @@ def train(folder: Path, flags: Sequence[str], steps: int | None = None) -> Itera
         if not (ready := cluster.stdout.readline().split()):
             raise ChaosError("the cluster did not start")
         end = f"--steps={steps}" if steps else f"--stop-file={folder / 'stop'}"
-        script = [sys.executable, str(TRAINING), str(folder / "checkpoints"), end]
-        command = [BYWAY, "run", "--connect", ready[-1], "--", *script]
+        script = script or [sys.executable, str(TRAINING), str(folder / "checkpoints")]
+        command = [BYWAY, "run", "--connect", ready[-1], "--", *script, end]
         with _process(command, folder / "log") as process:
             yield Run(ready[-1], process, folder)
 

@@ -29,7 +29,7 @@ def report(name: str, early: Footprint, late: Footprint, abandoned: int | None =
     """Prints both footprints, and returns what has grown. Only workers abandon collectives."""
     changes = [f"{early[key]} to {late[key]} {key}" for key in NOISE]
     changes += [f"{abandoned} abandoned collectives"] * (abandoned is not None)
-    print(f"{name}, from the first fault to the last: {', '.join(changes)}")
+    print(f"{name}, from early in the run to its end: {', '.join(changes)}")
     return [
         f"{name} has grown in {key}"
         for key, noise in NOISE.items()

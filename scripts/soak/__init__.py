@@ -1,0 +1,1 @@
+"""Trains for a long time while workers are killed, frozen, preempted and hung. `make soak`."""
