@@ -308,6 +308,7 @@ impl Controller {
         self.membership.up -= usize::from(was_up);
         self.end_notice(worker, &error);
         if !is_released {
+            self.end_lent_recoveries();
             self.record(EventKind::Loss, format!("worker {worker} on {process} was lost: {cause}"));
         }
         self.actions.push_back(Action::Membership(if is_released {

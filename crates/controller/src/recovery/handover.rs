@@ -5,7 +5,8 @@
 
 use byway_protocol::{Holder, SessionId, WorkerId};
 
-use super::pause::NEVER_REPLACED;
+use super::Recovery;
+use super::pause::{NEVER_REPLACED, OPTED_OUT, given_up};
 use crate::{Controller, RecoveryMode};
 
 impl Controller {
@@ -55,6 +56,10 @@ impl Controller {
             own.is_lent = true;
             own.snapshots.note_ops(0, now);
             self.drains.has_lent_recovery = true;
+            // What it has lost already stays lost.
+            for (buffer, _) in Vec::from_iter(self.held_parts(session)) {
+                self.buffers.give_up(buffer, |loss| given_up(loss, OPTED_OUT));
+            }
         }
         let own = &self.recoveries[&session];
         if !own.gate.is_idle() || !own.jobs.is_empty() {
@@ -71,15 +76,21 @@ impl Controller {
         kept.all(|kept| self.holders(kept).values().all(|holders| holders.iter().any(stays)))
     }
 
-    /// A session that waits for a worker which is not being moved gets its error now.
+    /// Takes recovery back from the sessions that do not need it for a slot that has been moved.
+    /// One that waits for any other worker gets its error now.
     pub(crate) fn end_lent_recoveries(&mut self) {
-        if !self.drains.has_lent_recovery || !self.drains.moving.is_empty() {
+        if !self.drains.has_lent_recovery {
             return;
         }
-        let is_whole = self.membership.up == self.workers.len();
-        let over = self.recoveries.iter().filter(|(_, own)| own.pause.is_none() || !is_whole);
-        let over = over.filter(|(_, own)| own.is_lent).map(|(&session, _)| session);
-        for session in Vec::from_iter(over) {
+        let is_moving = |worker| self.drains.moving.contains_key(&worker);
+        let is_over = |own: &Recovery| match &own.pause {
+            None => self.drains.moving.is_empty(),
+            Some(pause) => pause
+                .awaited_worker()
+                .is_some_and(|worker| !is_moving(worker) && !self.membership.is_up(worker)),
+        };
+        let over = self.recoveries.iter().filter(|(_, own)| own.is_lent && is_over(own));
+        for session in Vec::from_iter(over.map(|(&session, _)| session)) {
             self.own(session).is_lent = false;
             self.disable_recovery(session);
         }

@@ -325,7 +325,7 @@ impl Controller {
         if self.recoveries.get(&session).is_some_and(|own| own.is_lent) {
             return;
         }
-        let reason = "the script deals with lost workers itself";
+        let reason = pause::OPTED_OUT;
         self.give_up(session, reason);
         let error = pause::given_up(&Error::new(Code::DataLoss, "a worker was lost"), reason);
         // Without the log, what is left of a replay would lack its uploads and repeat its effects.

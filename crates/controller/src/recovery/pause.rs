@@ -21,6 +21,8 @@ const NAMED_WORKERS: usize = 4;
 
 pub const NEVER_REPLACED: &str = "--max-restarts is 0";
 
+pub const OPTED_OUT: &str = "the script deals with lost workers itself";
+
 pub const STATE_LOST: &str =
     "colocated Python may have kept state on that worker, which a new process would start afresh";
 
@@ -76,6 +78,14 @@ impl Pause {
     pub fn begin_replay(&mut self) {
         (self.is_waiting, self.is_draining, self.blocker, self.withheld) = (false, false, None, 0);
         self.stalled.clear();
+    }
+
+    /// The worker that the next replay has been found to wait for.
+    pub fn awaited_worker(&self) -> Option<WorkerId> {
+        match self.blocker? {
+            Blocker::Worker(worker) => Some(worker),
+            Blocker::Op(_) => None,
+        }
     }
 
     /// Has the next replay worked out again, since what it waits for may have changed.
@@ -150,6 +160,10 @@ impl Controller {
     /// The error of a new op that needs this worker, if it is down.
     pub(crate) fn down_error(&self, session: SessionId, worker: WorkerId) -> Option<Error> {
         let loss = self.workers[worker.index()].down.as_ref()?;
+        let is_lent = self.recoveries.get(&session).is_some_and(|own| own.is_lent);
+        if is_lent && !self.drains.moving.contains_key(&worker) {
+            return Some(given_up(loss, OPTED_OUT));
+        }
         let reason = self.why_gone(worker).filter(|_| self.recoveries.contains_key(&session));
         Some(reason.map_or(loss.clone(), |reason| given_up(loss, &reason)))
     }

@@ -39,6 +39,7 @@ impl World {
         let from = process.id;
         process.heartbeats.note_report(&report, &mut self.fabric);
         self.note_answers(worker, &report);
+        self.note_read(worker, &report);
         let event = |report| Event::Report { from, report, payload: payload.clone() };
         match report {
             Report::Response(..) if self.fabric.defect == Some(Defect::IgnoredHeartbeats) => {}
@@ -133,6 +134,11 @@ impl World {
             }
             Action::Stalled(_) => self.fabric.counters.count("launch reported as stalled"),
             Action::Warn(message) => self.warn(&message),
+            Action::Standby(id, _) => {
+                self.fabric.counters.count("join: spare");
+                self.spares.waiting.insert(id);
+            }
+            Action::Record(..) => {}
             _ if !self.fabric.recovers => panic!("nobody has asked for {action:?}"),
             Action::Answer(to, number, answer) => self.answer(to, number, answer),
             Action::Callback(queue, message) => self.deliver(queue, message),
@@ -142,10 +148,8 @@ impl World {
                 self.outages.begin_pause(session);
             }
             Action::Recovering(session, false) => assert!(self.server.recovering.remove(&session)),
-            Action::Preempt(_) | Action::Standby(..) | Action::RemoveFiles(..) => {
-                panic!("nobody has asked for {action:?}")
-            }
-            Action::Record(..) => {}
+            Action::Preempt(_) => self.fabric.counters.count("drain: script told instead"),
+            Action::RemoveFiles(..) => panic!("nobody has asked for {action:?}"),
         }
     }
 
@@ -180,7 +184,10 @@ impl World {
                 let client = self.client(session);
                 (client.is_paused, client.granted) = (false, Some(launches.min(GRANTED)));
             }
-            Waiter::Join(applicant) => self.answer_join(applicant, result),
+            Waiter::Join(applicant) => {
+                let was_spare = self.spares.waiting.remove(&id);
+                self.answer_join(applicant, was_spare, result)
+            }
         }
     }
 

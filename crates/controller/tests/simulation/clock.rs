@@ -41,6 +41,7 @@ impl World {
     /// Whether a fault is under way that only time can end.
     pub fn waits_for_time(&self) -> bool {
         self.waits_for_outage()
+            || self.waits_for_notice()
             || self.clients.iter().any(|client| self.waits_for_trim(client))
             || self.calls.oldest().is_some()
             || self.processes().any(|process| {
@@ -55,9 +56,10 @@ impl World {
         let is_behind = |process: &Process| {
             process.health == Health::Running && process.heartbeats.unanswered >= MOST_UNANSWERED
         };
-        if self.processes().any(is_behind) {
+        if self.processes().any(is_behind) || self.awaits_called_spare() {
             return false;
         }
+        self.send_spares_heartbeats();
         let timer = self.server.controller.next_timer();
         let mut now = timer.min(self.next_beat);
         if self.fabric.rng.u8(..3) == 0 {
@@ -89,7 +91,8 @@ impl World {
 
     fn silent_workers(&mut self) -> Vec<WorkerId> {
         let mut silent = Vec::new();
-        for process in self.slots.iter().flatten().filter(|process| process.is_up) {
+        let must_answer = |p: &&Process| p.is_up || self.spares.called.contains(&p.id.worker);
+        for process in self.slots.iter().flatten().filter(must_answer) {
             if self.server.now - process.heartbeats.last_heard > HEARTBEAT_TIMEOUT {
                 let worker = process.id.worker;
                 let is_running = process.health == Health::Running;

@@ -24,6 +24,7 @@ mod server;
 mod shares;
 mod sightings;
 mod situations;
+mod spares;
 mod stalls;
 mod tasks;
 mod team;

@@ -41,7 +41,12 @@ impl World {
     /// What the supervisor of a slot does next, if anything.
     pub fn supervise(&mut self, slot: WorkerId) -> bool {
         let Some(process) = &mut self.slots[slot.index()] else {
-            let is_joining = self.server.waiters.values().any(|w| matches!(w, Waiter::Join(_)));
+            let is_joining = self.server.waiters.iter().any(|(id, waiter)| match waiter {
+                Waiter::Join(new) => {
+                    !self.spares.waiting.contains(id) || self.suits(slot, &new.registration)
+                }
+                _ => false,
+            });
             let is_due = !is_joining && !self.outages.is_delayed(slot, self.server.now);
             if is_due {
                 self.start_for(slot);
@@ -72,6 +77,7 @@ impl World {
         let slot = WorkerId(fabric.rng.u32(..self.config.workers));
         let kind = match std::mem::take(&mut self.outages.is_loss_due) {
             true => 0,
+            false if fabric.recovers && fabric.rng.u8(..5) == 0 => 14,
             false if fabric.rng.f64() < fabric.rates.eviction => 13,
             false => fabric.rng.u8(..if fabric.recovers { 13 } else { 9 }),
         };
@@ -98,6 +104,7 @@ impl World {
             6 | 7 => process.team.break_link(fabric),
             12 => self.crash_domain(slot),
             13 => self.evict(slot),
+            14 => self.give_notice(slot),
             _ => {
                 let slot = fabric.rng.bool().then(|| fabric.rng.u32(..=self.config.workers));
                 let engine = if fabric.rng.u8(..8) == 0 { "another" } else { ENGINE };
@@ -131,20 +138,15 @@ impl World {
         true
     }
 
-    pub fn answer_join(&mut self, applicant: Applicant, result: Result<Response>) {
+    pub fn answer_join(&mut self, applicant: Applicant, was_spare: bool, result: Result<Response>) {
         let Applicant { registration, dead } = applicant;
         let is_free = |slot: WorkerId| self.slots[slot.index()].is_none();
         let mut suitable =
             (0..self.config.workers).map(WorkerId).filter(|&slot| self.suits(slot, &registration));
         let Ok(Response::Joined(id @ Incarnation { worker, number })) = result else {
-            for slot in suitable {
-                let process = self.slots[slot.index()].as_ref().expect("refused for a free slot");
-                assert!(!dead.contains(&process.id), "refused for a worker that does not answer");
-            }
-            let is_full = self.slots.iter().all(Option::is_some);
-            if result.unwrap_err().code == Code::ResourceExhausted && is_full {
-                self.fabric.counters.count("join: one too many");
-            }
+            let has_left = was_spare && result.unwrap_err().code == Code::Unavailable;
+            let kept_out = suitable.find(|&slot| !has_left || is_free(slot));
+            assert_eq!(kept_out, None, "a process that suits a slot has not been given it");
             return;
         };
         assert!(is_free(worker) && suitable.any(|slot| slot == worker), "a wrong slot: {id:?}");
@@ -158,6 +160,10 @@ impl World {
         }
         if dead.iter().any(|dead| dead.worker == worker) {
             self.fabric.counters.count("join: replacement before the loss");
+        }
+        if was_spare && self.devices_of(worker).is_some() {
+            self.fabric.counters.count("join: spare took a slot");
+            self.spares.called.insert(worker);
         }
         self.outages.note_joined(worker);
         self.slots[worker.index()] = Some(Process::new(id, registration, self.server.now));
@@ -209,8 +215,13 @@ impl World {
                 assert!(self.slots[worker.index()].as_ref().is_some_and(|process| process.is_up))
             }
             MembershipChange::SpareWaiting(_) | MembershipChange::SpareLost(..) => {}
-            MembershipChange::Released { .. } | MembershipChange::SuccessorWanted(_) => {
-                unreachable!("no worker has notice")
+            MembershipChange::SuccessorWanted(_) => unreachable!("no worker names a supervisor"),
+            MembershipChange::Released { worker, error, .. } => {
+                let process = self.slots[worker.index()].take().unwrap();
+                self.check_drained(&process);
+                self.server.model.begin_loss(worker, error);
+                self.begin_outage(&process);
+                self.end_lost(process);
             }
             MembershipChange::Formed => {
                 let up = self.membership.history.values().filter(|(_, was_up)| *was_up).count();
@@ -234,6 +245,7 @@ impl World {
 
     /// The server closes the connection of a lost worker, which ends its process.
     fn end_lost(&mut self, mut process: Process) {
+        self.note_left(process.id.worker);
         let counters = &mut self.fabric.counters;
         counters.count("worker lost");
         if !self.membership.is_formed {
@@ -259,7 +271,7 @@ impl World {
     }
 
     /// Starts a process that fits this slot, and may or may not ask for it.
-    fn start_for(&mut self, slot: WorkerId) {
+    pub fn start_for(&mut self, slot: WorkerId) {
         let devices = self.devices_of(slot).unwrap_or_else(|| self.fabric.rng.u32(1..=2));
         let slot = self.fabric.rng.bool().then_some(slot);
         self.start(slot, devices, ENGINE);

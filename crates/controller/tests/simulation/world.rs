@@ -20,6 +20,7 @@ use crate::race::Race;
 use crate::scenario::{Defect, HEARTBEAT_INTERVAL, Rates, draw_config};
 use crate::server::Server;
 use crate::sightings::Sightings;
+use crate::spares::Spares;
 use crate::worker::Worker;
 
 /// A run that takes more steps than this is taken never to end.
@@ -36,6 +37,7 @@ pub struct World {
     pub host_io: HostIo,
     pub calls: Calls,
     pub outages: Outages,
+    pub spares: Spares,
     pub sightings: Sightings,
     /// Into how many failure domains the workers fall, at most.
     pub domains: u32,
@@ -94,6 +96,7 @@ impl World {
             host_io: HostIo::default(),
             calls: Calls::default(),
             outages: Outages::default(),
+            spares: Spares::default(),
             sightings: Sightings::default(),
             launched: BTreeMap::new(),
             commands: 0,
@@ -183,7 +186,7 @@ impl World {
             }
             let is_waiting =
                 |world: &Self| world.waits_for_time() || world.server.now < world.idle_until;
-            !(self.step(&mut actors) || is_waiting(self) && self.tick())
+            !(self.step(&mut actors) || is_waiting(self) && self.tick() || self.end_spares())
         });
         assert!(is_quiet, "a livelock");
         assert!(self.membership.is_formed, "deadlock: the cluster has not formed");
