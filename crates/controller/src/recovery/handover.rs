@@ -6,7 +6,7 @@
 use byway_protocol::{Holder, SessionId, WorkerId};
 
 use super::Recovery;
-use super::pause::{DISABLED, NEVER_REPLACED, given_up};
+use super::pause::{NEVER_REPLACED, OPTED_OUT, given_up};
 use crate::{Controller, RecoveryMode};
 
 impl Controller {
@@ -52,14 +52,14 @@ impl Controller {
                 return false;
             }
             self.start_recovery(session);
-            // What it has lost before stays lost, and is none of this drain's concern.
-            for (buffer, _) in Vec::from_iter(self.held_parts(session)) {
-                self.buffers.give_up(buffer, |loss| given_up(loss, DISABLED));
-            }
             let (now, own) = (self.now, self.own(session));
             own.is_lent = true;
             own.snapshots.note_ops(0, now);
             self.drains.has_lent_recovery = true;
+            // What it has lost already stays lost.
+            for (buffer, _) in Vec::from_iter(self.held_parts(session)) {
+                self.buffers.give_up(buffer, |loss| given_up(loss, OPTED_OUT));
+            }
         }
         let own = &self.recoveries[&session];
         if !own.gate.is_idle() || !own.jobs.is_empty() {
@@ -76,18 +76,21 @@ impl Controller {
         kept.all(|kept| self.holders(kept).values().all(|holders| holders.iter().any(stays)))
     }
 
-    /// A session that waits for a worker which is not being moved gets its error now.
+    /// Takes recovery back from the sessions that do not need it for a slot that has been moved.
+    /// One that waits for any other worker gets its error now.
     pub(crate) fn end_lent_recoveries(&mut self) {
-        if !self.drains.has_lent_recovery || !self.drains.moving.is_empty() {
+        if !self.drains.has_lent_recovery {
             return;
         }
+        let is_moving = |worker| self.drains.moving.contains_key(&worker);
         let is_over = |session, own: &Recovery| match &own.pause {
-            Some(pause) => pause.waits_for_worker(),
-            None => self.replayed_ops(session).is_empty(),
+            None => self.drains.moving.is_empty() && self.replayed_ops(session).is_empty(),
+            Some(pause) => pause
+                .awaited_worker()
+                .is_some_and(|worker| !is_moving(worker) && !self.membership.is_up(worker)),
         };
         let over = self.recoveries.iter().filter(|&(&id, own)| own.is_lent && is_over(id, own));
-        let over = over.map(|(&session, _)| session);
-        for session in Vec::from_iter(over) {
+        for session in Vec::from_iter(over.map(|(&session, _)| session)) {
             self.own(session).is_lent = false;
             self.disable_recovery(session);
         }
