@@ -48,7 +48,7 @@ impl Controller {
     pub(crate) fn can_suspend(&self) -> bool {
         self.snapshot_folder().is_some()
             && self.config.recovery.timeout.is_some()
-            && !self.recoveries.is_empty()
+            && self.recoveries.values().any(|own| !own.is_lent)
             && !self.is_preempted()
             && self.recovery.suspension.storing.as_ref().is_none_or(|storing| !storing.has_failed)
     }
@@ -192,7 +192,7 @@ impl Controller {
             && self.sessions[&session].ran_python.iter().any(is_leaving);
         let has_no_room =
             |own: &Recovery| self.has_tried(session) && !own.snapshots.is_worth_keeping();
-        has_state || self.recoveries.get(&session).is_none_or(has_no_room)
+        has_state || self.recoveries.get(&session).is_none_or(|own| own.is_lent || has_no_room(own))
     }
 
     fn has_tried(&self, session: SessionId) -> bool {
