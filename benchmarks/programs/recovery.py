@@ -111,6 +111,8 @@ def pauses(kills: int) -> tuple[float, dict[str, Any]]:
 
 
 if __name__ == "__main__":
+    # The status lists a client only once it has connected.
+    jax.devices()
     serve(
         snapshots=lambda _: (0.0, recovery()["snapshots"]),
         chain=calls.chain,
