@@ -299,6 +299,7 @@ impl Controller {
         }
         let op = self.ops.live.remove(&id).expect("the op is unfinished");
         self.retire_counts(id, &op);
+        self.end_writing(id, &op);
         self.retire(id, &op);
         self.recovery.note_finished(id, &op);
         if let Some(session) = self.sessions.get_mut(&op.session) {

@@ -157,7 +157,12 @@ impl Controller {
             outputs: Arc::default(),
             payload: TaskPayload::Each(work.into_values().map(task).collect()),
         };
-        (job.op, job.mirroring) = (self.enqueue(session, op_spec), Some((self.now, made)));
+        job.op = self.enqueue(session, op_spec);
+        self.begin_writing(
+            job.op,
+            made.iter().filter_map(|(id, copy)| file_name(*id, copy)).collect(),
+        );
+        job.mirroring = Some((self.now, made));
         self.wait(session, vec![job.op], &[], AfterWait::Job(step));
         self.own(session).jobs.insert(step.job, job);
     }
@@ -165,7 +170,6 @@ impl Controller {
     pub(super) fn mirroring_ended(&mut self, step: JobStep, mut job: Job, outcome: Result<()>) {
         let own = self.recoveries.get_mut(&step.session).expect("it had the job");
         let (_, made) = job.mirroring.as_mut().expect("it was mirroring");
-        let mut unfinished = Vec::new();
         if let Err(error) = &outcome {
             own.snapshots.needs_repair = true;
             if let (Some(pause), Purpose::Repair) = (&mut own.pause, job.purpose)
@@ -173,14 +177,13 @@ impl Controller {
             {
                 pause.count_loss(self.recovery.losses);
             }
-            unfinished.extend(made.drain(..).filter_map(|(id, copy)| file_name(id, &copy)));
+            made.clear();
         }
         for (id, copy) in made.drain(..) {
             let copies = &mut own.kept.get_mut(&id).expect("a job's buffers stay").copies;
             copies.retain(|old| (old.holder, old.digest) != (copy.holder, copy.digest));
             copies.push(copy);
         }
-        self.remove_files(unfinished);
         self.end_job(step, job, outcome.is_ok());
     }
 

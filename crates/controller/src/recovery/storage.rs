@@ -6,8 +6,10 @@
 use std::time::{Duration, Instant};
 
 use byway_protocol::{Code, Error, Holder, KeptId, OpId, SessionId, Share};
+use rustc_hash::FxHashMap;
 
 use super::keep::StoredShare;
+use crate::ops::{Kind, Op};
 use crate::{Action, Controller};
 
 /// The time between two tries at reading from a folder that a worker cannot reach.
@@ -22,6 +24,8 @@ pub struct Storage {
     pub folder: Option<String>,
     /// When to try again, if a worker has been unable to read from it.
     retry: Option<Instant>,
+    /// The files of each unfinished op that writes some.
+    writing: FxHashMap<OpId, Vec<String>>,
 }
 
 /// What one op that mirrors does with storage.
@@ -55,6 +59,20 @@ impl Controller {
     pub(super) fn remove_files(&mut self, names: Vec<String>) {
         if let Some(folder) = self.snapshot_folder().filter(|_| !names.is_empty()) {
             self.actions.push_back(Action::RemoveFiles(folder.into(), names));
+        }
+    }
+
+    pub(super) fn begin_writing(&mut self, op: OpId, names: Vec<String>) {
+        if !names.is_empty() && self.ops.live.contains_key(&op) {
+            self.recovery.storage.writing.insert(op, names);
+        }
+    }
+
+    /// Removes the files of an op that has failed. Its workers may have gone on writing until now.
+    pub(crate) fn end_writing(&mut self, id: OpId, op: &Op) {
+        if matches!(op.kind, Kind::Mirror) {
+            let names = self.recovery.storage.writing.remove(&id);
+            self.remove_files(names.filter(|_| op.error.is_some()).unwrap_or_default());
         }
     }
 
