@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use byway_controller::{Event, Incarnation, RecoveryMode, Rerun, Response};
-use byway_protocol::{Code, Error, Report, Result, SessionId, WorkerId};
+use byway_protocol::{Code, Error, OpId, Report, Result, SessionId, WorkerId};
 
 use crate::outages::Departure;
 use crate::process::{Health, Process};
@@ -30,6 +30,10 @@ pub struct Notices {
     /// The sessions that have just been told, for a reason that is still to come.
     unexplained: BTreeSet<SessionId>,
     has_failed_to_suspend: bool,
+    /// When a drain last had the right not to wait for the work.
+    overdue_at: Option<Instant>,
+    /// The newest op when a worker was last let go. Those up to it have not waited for a successor.
+    pub last_op: OpId,
     events: u32,
 }
 
@@ -124,20 +128,28 @@ impl World {
 
     /// Takes a worker that the controller has let go.
     pub fn release(&mut self, slot: WorkerId, error: Error) {
+        let (now, timeout) = (self.server.now, self.config.recovery.timeout);
+        let oldest = self.processes().filter_map(|process| process.notice.since).min();
+        if oldest.zip(timeout).is_some_and(|(since, timeout)| now - since >= timeout) {
+            self.notices.overdue_at = Some(now);
+        }
+        self.notices.last_op = self.server.controller.newest_op();
         let process = self.slots[slot.index()].take().expect("an empty slot was released");
-        let since = process.notice.since.expect("a worker without notice was let go");
+        assert!(process.notice.since.is_some(), "a worker without notice was let go");
         let is_needed = self.clients.iter().any(|client| client.is_open);
         let may_go = self.fabric.recovers && !self.notices.is_preempted;
         assert!(may_go || !is_needed, "a worker was let go that a script needs");
-        let timeout = self.config.recovery.timeout;
         let (departure, situation) = if !is_needed {
             (Departure::Unneeded, "notice: worker left an idle cluster")
         } else if !error.message.contains("it was drained") {
             assert!(self.fabric.folder.exists, "a suspension without a folder");
             (Departure::Suspended, "notice: worker left after a suspension")
-        } else if timeout.is_some_and(|timeout| self.server.now - since >= timeout) {
+        } else if self.notices.overdue_at == Some(now) {
             (Departure::Overdue, "notice: worker drained after the timeout")
         } else {
+            let is_open = |session| self.clients.iter().any(|c| c.session == session && c.is_open);
+            let cut = process.unanswered.iter().find(|&&op| is_open(self.server.model.session(op)));
+            assert!(cut.is_none(), "a drain has cut op {cut:?}");
             (Departure::Drained, "notice: worker drained")
         };
         self.fabric.counters.count(situation);
@@ -266,7 +278,8 @@ impl World {
                 "told: recovery disabled",
             ),
             (
-                why.contains("the only copy") && (is_late || self.outages.has_had_loss),
+                (is_late || self.outages.has_had_loss)
+                    && (why.contains("the only copy") || why.contains("no snapshot of it")),
                 "told: only copy",
             ),
         ];

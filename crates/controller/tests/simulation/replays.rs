@@ -78,7 +78,12 @@ impl World {
         let is_download = record.outputs.is_empty()
             && record.traits.name.is_empty()
             && record.traits.rerun.is_none();
-        assert!(self.outages.has_had_loss || is_download, "a replay without a loss: {record:?}");
+        // An op that waits for a successor is submitted again, with the inputs that are gone by then.
+        let is_newer = record.op > Some(self.notices.last_op);
+        assert!(
+            self.outages.has_had_loss || is_download || is_newer,
+            "a replay without a loss: {record:?}"
+        );
         self.fabric.counters.count(situation);
     }
 
