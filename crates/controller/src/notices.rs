@@ -36,6 +36,8 @@ pub struct Notice {
     pub ready_since: Option<Instant>,
     /// Whether a drain that had a spare has been called off.
     pub was_called_off: bool,
+    /// Whether it had had all its time by then.
+    pub was_overdue: bool,
     /// Those who have asked for the drain, and wait for its end.
     pub requests: Vec<RequestId>,
     /// What the worker waits for, for the user.
@@ -65,9 +67,17 @@ enum Outcome {
 
 impl Notice {
     fn new() -> Self {
-        let (told, ready_since, was_called_off, requests) = Default::default();
+        let (told, ready_since, was_called_off, was_overdue, requests) = Default::default();
         let state = "it has just had notice".into();
-        Self { told, ready_since, was_called_off, requests, state, successor: Successor::NotAsked }
+        Self {
+            told,
+            ready_since,
+            was_called_off,
+            was_overdue,
+            requests,
+            state,
+            successor: Successor::NotAsked,
+        }
     }
 }
 
@@ -219,7 +229,7 @@ impl Controller {
 
     /// Acts on an outcome. Gives the spare, if the slot can be handed over to it now.
     fn follow(&mut self, worker: WorkerId, outcome: Outcome) -> Option<RequestId> {
-        let (now, process) = (self.now, self.process(worker));
+        let (now, timeout, process) = (self.now, self.drain_timeout(), self.process(worker));
         let is_up = self.membership.is_up(worker);
         let notice = self.notice(worker);
         let ready_since = notice.ready_since.take();
@@ -234,6 +244,7 @@ impl Controller {
             Outcome::Suspend => notice.state = "the snapshots are being stored".into(),
             Outcome::Tell(sessions, why) => {
                 notice.was_called_off |= ready_since.is_some();
+                notice.was_overdue |= ready_since.is_some_and(|since| now - since >= timeout);
                 notice.state = format!("it cannot be moved: {why}");
                 let line = format!("worker {worker} has notice and cannot be moved: {why}");
                 let line = format!("{line}; the script is told of a preemption");

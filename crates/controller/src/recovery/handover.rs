@@ -29,7 +29,7 @@ impl Controller {
             "colocated Python may have kept state on that worker"
         } else if !self.can_replay(session) && has_tried {
             "it deals with lost workers itself, and no snapshot of it could be taken"
-        } else if has_tried && !self.snapshots_outlive(&[worker]) {
+        } else if (is_overdue || notice.was_overdue) && !self.snapshots_outlive(&[worker]) {
             "that worker has the only copy of a part of a snapshot"
         } else {
             return None;
