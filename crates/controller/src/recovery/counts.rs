@@ -115,7 +115,7 @@ impl Controller {
             return;
         }
         let (first, launch) = (op.entry.unwrap_or(id), launch_id(*position));
-        let is_new = self.entry_of(op).is_none_or(|entry| !entry.has_finished);
+        let is_new = self.entry_of(op).map_or(first == id, |entry| !entry.has_finished);
         let counts = &mut self.recovery.counts;
         if op.error.is_none() && counts.ops.get(&first).map_or(is_new, |op| op.launch.is_err()) {
             let (session, workers) = (*session, workers.clone());
