@@ -129,8 +129,8 @@ impl Controller {
             self.end_snapshot(session, round);
         }
         let snapshots = &self.recoveries[&session].snapshots;
-        if snapshots.has_garbage || (snapshots.is_current() && self.sessions[&session].has_released)
-        {
+        let is_idle = snapshots.is_current() || !snapshots.is_worth_keeping();
+        if snapshots.has_garbage || (is_idle && self.sessions[&session].has_released) {
             self.trim(session);
         }
         if self.own(session).snapshots.under_way.is_none() && !self.is_suspending() {
