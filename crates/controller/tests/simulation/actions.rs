@@ -158,6 +158,7 @@ impl World {
             Action::Recovering(session, false) => assert!(self.server.recovering.remove(&session)),
             Action::RemoveFiles(..) if self.fabric.defect == Some(Defect::UnremovedFiles) => {}
             Action::RemoveFiles(_, names) => {
+                self.outages.is_stored = false;
                 names.iter().for_each(|name| _ = self.fabric.folder.files.remove(name))
             }
         }

@@ -81,9 +81,10 @@ impl World {
         let mut silent = Vec::new();
         if is_beat {
             self.next_beat += HEARTBEAT_INTERVAL;
+            self.hear_spares();
+            self.poll();
             silent = self.silent_workers();
             self.allow_deadlines();
-            self.hear_spares();
         }
         self.expect_losses(silent, Event::Timer);
         if is_beat {

@@ -177,7 +177,12 @@ impl Case<'_> {
             || faults().next().is_some();
         let excuses = [
             (is(fabric::interrupted()) && self.client.has_interrupted, "error: interrupted"),
-            (message.contains("past --launch-deadline") && has_deadline, "error: deadline"),
+            (
+                message.contains("past --launch-deadline")
+                    && has_deadline
+                    && self.may_miss_deadline(message),
+                "error: deadline",
+            ),
             (
                 (is(fabric::aborted()) || is(fabric::broken_connection())) && may_overtake,
                 "error: overtaken",
@@ -192,6 +197,28 @@ impl Case<'_> {
             ),
         ];
         excuses.iter().find(|excuse| excuse.0).map(|excuse| excuse.1)
+    }
+
+    /// A single worker that holds an op up is replaced, unless that would cost a script something.
+    fn may_miss_deadline(&self, message: &str) -> bool {
+        let World { config, outages, clients, .. } = self.world;
+        if message.contains("stuck again") {
+            return self
+                .world
+                .server
+                .model
+                .records
+                .iter()
+                .any(|r| r.session == self.client.session && r.losses > 0);
+        }
+        let is_blamed = ["arrived", "no answer"].iter().any(|note| message.contains(note));
+        let runs_once =
+            |r: &Record| r.traits.has_side_effects || r.traits.rerun == Some(Rerun::Never);
+        !(is_blamed && message.contains(" for worker "))
+            || (config.recovery.mode == RecoveryMode::Exact && self.any(runs_once))
+            || config.recovery.timeout.is_none()
+            || !(outages.abandoned.is_empty() && outages.timed_out.is_empty())
+            || clients.iter().any(|c| c.has_opted_out || self.world.is_unprotected(c.session))
     }
 
     /// A launch that kills no worker may share one loss with one that does, and no more.

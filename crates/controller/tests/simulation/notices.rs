@@ -209,7 +209,7 @@ impl World {
             assert!(self.fabric.folder.has_failed_read, "a false warning: {message}");
             self.fabric.counters.count("folder: could not be read");
         } else if message.contains("the cluster is suspended") {
-            self.break_folder();
+            self.break_folder(true);
         } else {
             return false;
         }
@@ -217,11 +217,11 @@ impl World {
     }
 
     /// Now and then, the folder is full, is not seen by a worker, or has a damaged file.
-    fn break_folder(&mut self) {
+    fn break_folder(&mut self, is_written: bool) {
         let (fabric, now) = (&mut self.fabric, self.server.now);
         let (rng, folder) = (&mut fabric.rng, &mut fabric.folder);
-        if rng.f64() < fabric.rates.storage_fault {
-            match rng.u8(..4) {
+        if rng.f64() < fabric.rates.storage_fault / if is_written { 1. } else { 5. } {
+            match rng.u8(u8::from(is_written)..3) {
                 0 => folder.room = Some(rng.usize(..8)),
                 1 => {
                     let worker = WorkerId(rng.u32(..self.config.workers));
@@ -288,7 +288,7 @@ impl World {
 
     /// SIGTERM.
     fn signal(&mut self, slot: WorkerId) {
-        self.break_folder();
+        self.break_folder(false);
         let is_able = |p: &&mut Process| p.health == Health::Running && p.worker.is_some();
         let Some(process) = self.slots[slot.index()].as_mut().filter(is_able) else { return };
         process.report(Report::Notice);

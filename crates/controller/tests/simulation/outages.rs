@@ -23,6 +23,8 @@ pub struct Outages {
     /// Whether two failure domains have had losses without a complete refill between them.
     pub has_had_double_loss: bool,
     pub has_evicted: bool,
+    /// Whether the folder has all snapshots, so that no number of losses destroys one.
+    pub is_stored: bool,
     /// The sessions that have had five more losses after the first of a pause.
     pub exhausted: BTreeSet<SessionId>,
     /// For each session, the losses that its latest pause has had to deal with.
@@ -124,9 +126,11 @@ impl World {
             });
         }
         // The controller gives up a worker of its own accord only if that destroys no snapshot.
-        outages.has_had_double_loss |= outages.exposed.len() > 1 && departure == Departure::Lost;
+        outages.has_had_double_loss |=
+            outages.exposed.len() > 1 && departure == Departure::Lost && !outages.is_stored;
         if departure == Departure::Suspended {
             outages.suspended.insert(slot);
+            outages.is_stored = true;
             outages
                 .delays
                 .insert(slot, Delay::Until(now + fabric.rng.u32(..16) * HEARTBEAT_INTERVAL));

@@ -99,6 +99,7 @@ impl World {
         self.outages.own_work.insert(task.op, situation);
         match work {
             SnapshotWork::Keep(first) => {
+                self.outages.is_stored = false;
                 for (n, input) in task.inputs.iter().enumerate() {
                     let (buffer, _) = input.parts().next().expect("it has a shard");
                     model.kept.insert(first.nth(n), model.original(buffer));

@@ -91,11 +91,14 @@ impl Rates {
         }
         let counting = [0., 0., 0.5][rng.usize(..3)];
         let mut rates = Self { counting, ..Self::of_faults(rng, config, defect) };
+        if config.launch_deadline.is_some() && rng.bool() {
+            rates.stall = rates.stall.max(0.03);
+        }
         if rng.bool() {
             return rates;
         }
         rates.notice = [0.001, 0.002, 0.005][rng.usize(..3)];
-        rates.storage_fault = [0., 0., 0.5][rng.usize(..3)];
+        rates.storage_fault = [0., 0.8][rng.usize(..2)];
         // Where no worker is lost, a script must not even be paused for a replay.
         match rng.bool() {
             true => Self { cluster_fault: 0., aimed_loss: 0., lethal: 0., ..rates },
