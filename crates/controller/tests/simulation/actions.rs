@@ -16,6 +16,7 @@ use crate::world::World;
 impl World {
     pub fn poll(&mut self) -> bool {
         let mut has_acted = false;
+        self.notices.is_releasing = false;
         while let Some(action) = self.server.poll() {
             has_acted = true;
             self.carry_out(action);

@@ -31,6 +31,8 @@ pub struct Caller {
 /// The calls that have reached the clients.
 #[derive(Default)]
 pub struct Calls {
+    /// For each record, the attempt that called first.
+    first_callers: BTreeMap<usize, OpId>,
     /// The argument of each, by its record, its worker and its place.
     made: BTreeMap<(usize, WorkerId, u32), Vec<u64>>,
     running: Vec<RunningCall>,
@@ -107,7 +109,8 @@ impl World {
         let is_new = !earlier.contains(&argument) && !has_finished;
         assert!(is_new, "an effect twice: call {place} of op {first} on worker {worker}");
         earlier.push(argument);
-        if earlier.len() == 1 {
+        // For the same reason, the rest of a launch's calls come before its replay can be rejected.
+        if earlier.len() == 1 && *self.calls.first_callers.entry(record).or_insert(op) == op {
             self.sightings.see(session, argument);
         }
         fabric.counters.count("effect: callback run");

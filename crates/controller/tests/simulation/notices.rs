@@ -34,6 +34,8 @@ pub struct Notices {
     overdue_at: Option<Instant>,
     /// The newest op when a worker was last let go. Those up to it have not waited for a successor.
     pub last_op: OpId,
+    /// Whether a worker has been let go in the present poll.
+    pub is_releasing: bool,
     events: u32,
 }
 
@@ -133,6 +135,9 @@ impl World {
         if oldest.zip(timeout).is_some_and(|(since, timeout)| now - since >= timeout) {
             self.notices.overdue_at = Some(now);
         }
+        // A session that is in a pause already takes no last snapshot.
+        let is_first = !std::mem::replace(&mut self.notices.is_releasing, true);
+        self.outages.has_had_loss |= is_first && !self.server.recovering.is_empty();
         self.notices.last_op = self.server.controller.newest_op();
         let process = self.slots[slot.index()].take().expect("an empty slot was released");
         assert!(process.notice.since.is_some(), "a worker without notice was let go");
@@ -258,6 +263,8 @@ impl World {
             let has_spare = self.spares_for(slot) >= leaving().count();
             return (!is_coming && !can_suspend && !has_spare).then_some("told: no successor");
         }
+        // The warning gives the reason of only one script.
+        let is_named = why.contains(&format!("client {session} "));
         let is_suspension = why.contains("suspend");
         let has_state = self.server.model.records.iter().any(|record| {
             let is_there = |p: &Process| {
@@ -277,11 +284,7 @@ impl World {
                 client.has_opted_out && (is_late || self.notices.told.len() > 1),
                 "told: recovery disabled",
             ),
-            (
-                (is_late || self.outages.has_had_loss)
-                    && (why.contains("the only copy") || why.contains("no snapshot of it")),
-                "told: only copy",
-            ),
+            (is_late && (why.contains("the only copy") || !is_named), "told: only copy"),
         ];
         excuses.iter().find(|excuse| excuse.0).map(|excuse| excuse.1)
     }
