@@ -1,5 +1,6 @@
 """A lost worker costs a pause, and no exception."""
 
+import itertools
 import os
 import signal
 import threading
@@ -136,6 +137,30 @@ def test_callbacks_run_once_and_their_results_stay(cluster):
     jax.effects_barrier()
     assert calls[::2] == calls[1::2] == [float(result) for result in results]
     assert len(filled) == 5 and np.isfinite(last)
+
+
+def test_devices_whose_calls_are_equal_keep_their_own_answers(cluster):
+    numbers, number = itertools.count(), jax.ShapeDtypeStruct((1,), np.int32)
+
+    def fill(_, out, zero, *, more):
+        np.asarray(out)[...] = np.asarray(zero) + np.asarray(more["one"]) * next(numbers)
+
+    def draw(*_):
+        drawn = io_callback(lambda: np.int32([next(numbers)]), number)
+        return 0, (drawn, buffer_callback(fill, number, has_side_effect=True)(0, more={"one": 1}))
+
+    @jax.jit
+    @jax.shard_map(mesh=on(*ALL).mesh, in_specs=(), out_specs=jax.P("x"), check_vma=False)
+    def draws():
+        return jnp.stack(jax.lax.scan(draw, 0, length=8)[1])
+
+    draws().block_until_ready()
+    await_snapshot()
+    # A snapshot of this much is not due before the kill.
+    _ballast, drawn = jnp.zeros(100 << 20, jnp.uint8), draws()
+    seen = np.asarray(drawn + 0)
+    kill(1)
+    assert np.array_equal(drawn, seen) and sorted(seen.flat) == list(range(96, next(numbers)))
 
 
 def test_a_callback_that_the_client_is_still_running_is_not_called_again(cluster):

@@ -84,6 +84,13 @@ PATCHES = (
         },
     ),
     Patch(
+        "callback_devices",
+        {
+            "jax._src.callback:emit_python_callback": "jax._src.callback:io_callback_lowering",
+            "jax._src.buffer_callback:_buffer_callback_lowering": None,
+        },
+    ),
+    Patch(
         "effects",
         {
             "jax._src.api:clear_backends": "jax._src.api:clean_up",
