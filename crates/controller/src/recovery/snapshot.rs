@@ -232,6 +232,8 @@ impl Controller {
         }
         (snapshots.cut, snapshots.taken) = (round.cut, Some(round.began));
         snapshots.count += 1;
+        // A drain or a suspension takes one without waiting for the end of a back-off.
+        snapshots.not_before = snapshots.not_before.min(now);
         snapshots.costs.push_front((round.bytes, round.keeping + round.mirroring));
         snapshots.costs.truncate(REMEMBERED_COSTS);
         if snapshots.obstacle.take().is_some() {
