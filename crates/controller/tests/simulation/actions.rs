@@ -156,7 +156,10 @@ impl World {
                 assert!(self.server.recovering.insert(session));
                 self.outages.begin_pause(session);
             }
-            Action::Recovering(session, false) => assert!(self.server.recovering.remove(&session)),
+            Action::Recovering(session, false) => {
+                assert!(self.server.recovering.remove(&session));
+                self.client(session).resumed_at = self.server.controller.newest_op();
+            }
             Action::RemoveFiles(..) if self.fabric.defect == Some(Defect::UnremovedFiles) => {}
             Action::RemoveFiles(_, names) => {
                 self.outages.is_stored = false;

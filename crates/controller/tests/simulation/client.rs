@@ -34,6 +34,8 @@ pub struct Client {
     pub has_opted_out: bool,
     /// Whether it has done that or had a Ctrl-C while a worker was away or a replay under way.
     pub has_left_recovery: bool,
+    /// The newest op at the end of its last pause. Those up to it may be part of a replay.
+    pub resumed_at: OpId,
     /// Whether it has launched a program that is not deterministic.
     pub has_run_noise: bool,
     /// How many requests it has been let make while its callbacks may have needed that.
@@ -77,6 +79,7 @@ impl Client {
             has_interrupted: false,
             has_opted_out: false,
             has_left_recovery: false,
+            resumed_at: OpId(0),
             has_run_noise: false,
             overfill: 0,
             last_handle: 0,
@@ -251,6 +254,15 @@ impl Turn<'_> {
     }
 
     fn note_leaving(&mut self) {
+        let Client { session, resumed_at, .. } = *self.client;
+        let mut own = self
+            .server
+            .model
+            .records
+            .iter()
+            .filter(|r| r.session == session && r.outcome.is_none());
+        self.client.has_left_recovery |=
+            own.any(|record| record.op.is_some_and(|op| op <= resumed_at));
         let controller = &self.server.controller;
         self.client.has_left_recovery |=
             controller.recovery_status(self.client.session).is_recovering

@@ -19,10 +19,12 @@ pub struct Counts {
     counted: BTreeMap<usize, usize>,
 }
 
+type Launches = (Vec<i32>, Vec<i32>);
+
 struct Round {
     collection: Collection,
     /// The processes that have not answered, with the launches that are wanted and spent.
-    questions: Vec<(Incarnation, (Vec<i32>, Vec<i32>))>,
+    questions: Vec<(Incarnation, Launches)>,
     /// The op of each launch in the answers.
     answers: Vec<OpId>,
 }
