@@ -129,8 +129,8 @@ impl Controller {
             self.end_snapshot(session, round);
         }
         let snapshots = &self.recoveries[&session].snapshots;
-        let is_idle = snapshots.is_current() || !snapshots.is_worth_keeping();
-        if snapshots.has_garbage || (is_idle && self.sessions[&session].has_released) {
+        if snapshots.has_garbage || (snapshots.is_current() && self.sessions[&session].has_released)
+        {
             self.trim(session);
         }
         if self.own(session).snapshots.under_way.is_none() && !self.is_suspending() {
@@ -228,7 +228,12 @@ impl Controller {
         let (now, snapshots) = (self.now, &mut self.own(session).snapshots);
         snapshots.has_garbage = true;
         if !round.is_complete {
-            return snapshots.note_ops(0, now);
+            snapshots.note_ops(0, now);
+            // No replay would use what it has kept, and the next try may be minutes away.
+            if snapshots.obstacle.is_some() {
+                self.drop_kept(session);
+            }
+            return;
         }
         (snapshots.cut, snapshots.taken) = (round.cut, Some(round.began));
         snapshots.count += 1;
