@@ -252,6 +252,13 @@ impl Engine for JaxEngine {
         with_python(|py| self.call(py, "copy", args).map(handle))
     }
 
+    fn offload(&self, arrays: &[EngineObject]) -> Result<Vec<EngineObject>> {
+        with_python(|py| {
+            let args = (PyList::new(py, arrays.iter().map(object))?,);
+            self.call(py, "offload", args)?.try_iter()?.map(|array| array.map(handle)).collect()
+        })
+    }
+
     fn launch(
         &self,
         program: &EngineObject,

@@ -12,7 +12,9 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -280,6 +282,22 @@ class Engine(engine.Engine):
             sharding = self._sharding((device,), "device")
             parts.append(part._rewrap_with_aval_and_sharding(aval, sharding))
         return self._join(aval, parts)
+
+    def offload(self, arrays: list[Any]) -> list[Any]:
+        """Shard by shard, since jaxlib counts other workers' devices among a result's. What it
+        gives has no more of an array than `lend` needs."""
+        groups = [array._arrays for array in arrays]
+        parts = [part for group in groups for part in group]
+        on_host = [self._sharding(p.sharding._device_assignment, "pinned_host") for p in parts]
+        moved = iter(
+            _jax.batched_copy_array_to_devices_with_sharding(
+                parts,
+                [sharding._internal_device_list for sharding in on_host],
+                on_host,
+                [_jax.ArrayCopySemantics.ALWAYS_COPY] * len(parts),
+            )
+        )
+        return [SimpleNamespace(_arrays=list(islice(moved, len(group)))) for group in groups]
 
     def check(self, running: engine.Running | None) -> None:
         # What callbacks have raised belongs to the newest launch, which may be another one.

@@ -41,6 +41,10 @@ pub struct Buffer {
     copies: Mutex<Vec<(usize, Weak<Bytes>)>>,
     /// The copies to the host that have been asked for, and may not have been made.
     host_copies: Mutex<Vec<Weak<HostCopy>>>,
+    /// What is to be done once it can be read, or has failed.
+    on_settled: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
+    /// If it is a copy of a device's shard, for how long making it may have held up a launch.
+    delay: OnceLock<Duration>,
     budget: Arc<MemoryBudget>,
     /// What each shard counts for.
     cost: u64,
@@ -74,6 +78,10 @@ struct Exclusive {
 impl State {
     fn ready(resident: Option<Resident>, bytes: Option<Vec<Bytes>>) -> Self {
         Self::Ready { resident, bytes, view: None, exclusive: None }
+    }
+
+    fn is_settled(&self) -> bool {
+        matches!(self, Self::Ready { .. } | Self::Failed(_))
     }
 }
 
@@ -140,6 +148,8 @@ impl Buffer {
             pin,
             copies,
             host_copies,
+            on_settled: Mutex::default(),
+            delay: OnceLock::new(),
             budget,
             cost,
             charged,
@@ -197,10 +207,23 @@ impl Buffer {
         copies.push(Arc::downgrade(copy));
     }
 
-    /// Returns once no copy to the host holds it. Blocks.
-    pub fn finish_host_copies(&self) {
-        let copies = std::mem::take(&mut *self.host_copies.lock());
-        copies.iter().filter_map(Weak::upgrade).for_each(|copy| copy.finish());
+    pub fn expects_host_copy(&self) -> bool {
+        self.host_copies.lock().iter().any(|copy| copy.strong_count() > 0)
+    }
+
+    /// The copies to the host that may still hold it. The caller sees to it that they let go.
+    pub fn take_host_copies(&self) -> impl Iterator<Item = Arc<HostCopy>> {
+        std::mem::take(&mut *self.host_copies.lock()).into_iter().filter_map(|copy| copy.upgrade())
+    }
+
+    /// Calls `action`, which must not block, as soon as it can be read or has failed.
+    pub fn when_settled(&self, action: impl FnOnce() + Send + 'static) {
+        let state = self.state.lock();
+        if !state.is_settled() {
+            return self.on_settled.lock().push(Box::new(action));
+        }
+        drop(state);
+        action();
     }
 
     pub fn start(&self, resident: Resident, ending: Ending) {
@@ -216,6 +239,16 @@ impl Buffer {
     /// Gives it one dense, row-major shard for each device.
     pub fn fill(&self, shards: Vec<Bytes>) {
         self.set(State::ready(None, Some(shards)));
+    }
+
+    /// Fills a buffer that was made by [`on_host`](Self::on_host).
+    pub fn fill_from_device(&self, shard: Bytes, delay: Duration) {
+        self.delay.get_or_init(|| delay);
+        self.fill(vec![shard]);
+    }
+
+    pub fn delay(&self) -> Duration {
+        self.delay.get().copied().unwrap_or_default()
     }
 
     /// Like [`fill`](Self::fill), for memory that nothing else refers to. Replicas may share it.
@@ -454,10 +487,12 @@ impl Buffer {
         let Some(next) = next(&state) else { return };
         // The old value is dropped without the lock, since that may call the engine.
         let old = std::mem::replace(&mut *state, next);
+        let due = state.is_settled().then(|| std::mem::take(&mut *self.on_settled.lock()));
         drop(state);
         drop(old);
         self.changed.notify_all();
         self.settled.notify_waiters();
+        due.into_iter().flatten().for_each(|action| action());
     }
 }
 

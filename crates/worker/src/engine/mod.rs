@@ -104,7 +104,8 @@ pub trait Engine: Send + Sync {
 
     /// Whether each device runs its work from a queue of its own, in order, so that any launch may
     /// start while others run. Such an engine is [kept](Platform::keeps_engine), has
-    /// [`own_memory`](Self::own_memory), and can [`copy`](Self::copy). Never blocks.
+    /// [`own_memory`](Self::own_memory), and can [`copy`](Self::copy) and
+    /// [`offload`](Self::offload). Never blocks.
     fn queues(&self) -> bool;
 
     /// Compiles a program, which need not use any local device.
@@ -152,6 +153,10 @@ pub trait Engine: Send + Sync {
 
     /// Queues the making of an array in the port's layout, from device to device.
     fn copy(&self, port: &ShardLayout, shards: &[NewShard]) -> Result<EngineObject>;
+
+    /// Queues copies of these arrays in the host's memory, from which they can be
+    /// [exported](Self::export). They may still be being computed, and may be donated at once.
+    fn offload(&self, arrays: &[EngineObject]) -> Result<Vec<EngineObject>>;
 
     /// Starts a program. All its workers pass the same `launch_id`, and no other launch has it.
     fn launch(

@@ -9,6 +9,7 @@ use byway_protocol::{Result, ShardLayout};
 
 use crate::buffers::budget::MemoryBudget;
 use crate::buffers::buffer::{Buffer, SETTLING};
+use crate::buffers::host_copies;
 use crate::buffers::table::{Input, Picks, missing};
 use crate::launch::programs::LoadedProgram;
 use crate::{Engine, EngineObject, NewShard, ShardPiece};
@@ -28,6 +29,12 @@ pub fn gather(
     let signature = &known.program.signature;
     let mut needed = known.growth;
     budget.admit(needed)?;
+    if engine.queues() {
+        host_copies::offload(
+            engine,
+            signature.donated.iter().filter_map(|&n| args.get(n as usize)),
+        );
+    }
     let mut donated = signature.donated.iter().peekable();
     let mut arrays = Vec::with_capacity(args.len());
     for ((arg, port), index) in args.iter().zip(&signature.parameters).zip(0..) {
@@ -140,7 +147,7 @@ fn is_shared(arg: &Input) -> bool {
         }),
     };
     is_shared() && {
-        arg.shards().for_each(|(buffer, _)| buffer.finish_host_copies());
+        arg.shards().flat_map(|(buffer, _)| buffer.take_host_copies()).for_each(|c| c.finish());
         let _settled = SETTLING.write();
         is_shared()
     }

@@ -5,6 +5,7 @@ mod copies;
 mod errors;
 mod fake;
 mod harness;
+mod host_copies;
 mod order;
 mod queued;
 mod recovery;

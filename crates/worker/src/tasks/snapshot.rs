@@ -1,7 +1,8 @@
 //! This worker's part in keeping, mirroring and restoring buffers.
 //!
 //! Where a device's memory is the host's, keeping a buffer copies nothing. It pins the memory, so
-//! the next launch that is donated the buffer gets a copy.
+//! the next launch that is donated the buffer gets a copy. Elsewhere the task is given
+//! [copies on the host](crate::buffers::host_copies), and takes none of the device's memory.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -13,6 +14,7 @@ use byway_protocol::{
 };
 use byway_transport::AlignedBuf;
 use futures_util::future::{try_join, try_join_all};
+use rustc_hash::FxHashMap;
 use tokio::sync::Semaphore;
 
 use crate::buffers::budget::MemoryBudget;
@@ -20,9 +22,8 @@ use crate::buffers::buffer::Buffer;
 use crate::buffers::shares::{Contents, Shares};
 use crate::{Context, Input, Outcome, Uplink, blocking};
 
-/// How fast a launch is taken to copy a pinned argument, and a device to copy a shard to the host,
-/// in bytes a second.
-const COPY_RATES: (f64, f64) = (2e9, 10e9);
+/// How fast a launch is taken to copy a pinned argument, in bytes a second.
+const COPY_RATE: f64 = 2e9;
 
 /// How many chunks travel to or from the controller at a time.
 const DEPOSITS_AT_ONCE: usize = 4;
@@ -106,6 +107,10 @@ async fn keep(task: Context, first: KeptId, budget: &Arc<MemoryBudget>) -> Resul
         let is_sound = input.ready().await.is_ok();
         inputs.push(Some(input).filter(|input| is_sound && input.shards().next().is_some()));
     }
+    let mut delays = FxHashMap::<_, Duration>::default();
+    for (buffer, shard) in inputs.iter().flatten().flat_map(Input::shards) {
+        *delays.entry(buffer.devices[shard]).or_default() += buffer.delay();
+    }
     let budget = budget.clone();
     blocking(move || {
         let _span = byway_spans::scope(byway_spans::Track::Task, || "snapshot".into());
@@ -122,13 +127,11 @@ async fn keep(task: Context, first: KeptId, budget: &Arc<MemoryBudget>) -> Resul
             reply.shares.push(Some((digest, contents.bytes())));
             budget.shares.put(Share { id: first.nth(n), digest }, contents);
         }
-        let rate = match budget.has_own_memory {
-            true => COPY_RATES.1 * budget.by_device().len() as f64,
-            false => COPY_RATES.0,
+        reply.cost = match budget.has_own_memory {
+            // Such devices copy side by side, and the hashing takes nothing from them.
+            true => delays.into_values().max().unwrap_or_default(),
+            false => began.elapsed() + Duration::from_secs_f64(copied as f64 / COPY_RATE),
         };
-        // Beside devices that compute by themselves, the hashing takes nothing from them.
-        let hashing = if budget.has_own_memory { Duration::ZERO } else { began.elapsed() };
-        reply.cost = hashing + Duration::from_secs_f64(copied as f64 / rate);
         Ok(Outcome { reply: encode(&reply), ..Outcome::default() })
     })
     .await

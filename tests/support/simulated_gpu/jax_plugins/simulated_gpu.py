@@ -252,10 +252,18 @@ class Client:
             return to_numpy(shard)
 
         def copy_between(shards, lists, shardings, semantics):
+            offloaded = collections.Counter()
             for shard, sharding in zip(shards, shardings, strict=True):
                 if devices := on_device(sharding):
                     self.admit(devices, shard.nbytes)
                     record("copy", devices=[device.id for device in devices], bytes=shard.nbytes)
+                else:
+                    offloaded[on_device(shard.sharding)] += shard.nbytes
+            # A later launch may be donated the sources, so it waits for these copies.
+            for devices, size in offloaded.items():
+                if ids := [device.id for device in devices]:
+                    queues.push(ids, size / BANDWIDTH)
+                    record("offload", devices=ids, bytes=size)
             return copy(shards, lists, shardings, semantics)
 
         def has_ended(value):

@@ -51,6 +51,7 @@ pub enum Call {
     Import,
     Export,
     Copy,
+    Offload,
     CollectGarbage,
 }
 
@@ -240,6 +241,11 @@ impl Engine for FakeEngine {
         let pieces = shards.iter().map(|shard| &shard.pieces[0]);
         let values = pieces.map(|piece| Ok(self.open::<Array>(&piece.array)?.values[piece.shard]));
         Ok(self.array(Origin::Copy, values.collect::<Result<_>>()?))
+    }
+
+    fn offload(&self, arrays: &[EngineObject]) -> Result<Vec<EngineObject>> {
+        self.calls.lock().push(Call::Offload);
+        arrays.iter().map(|array| self.duplicate(array)).collect()
     }
 
     fn launch(

@@ -153,9 +153,17 @@ impl Harness {
         self.launcher().table.input(&Shards::Whole(BufferId(buffer))).unwrap()
     }
 
+    /// Asks for copies of a buffer's shards on the host, as a snapshot or a save does.
+    pub fn host_copy(&self, buffer: u64) -> Input {
+        self.worker.host_copies.of(&self.input(buffer), |_| true)
+    }
+
     /// Waits for the values of a buffer's shards, or for its error.
     pub fn read(&self, buffer: u64) -> Result<Vec<u8>> {
-        let input = self.input(buffer);
+        self.values(&self.input(buffer))
+    }
+
+    pub fn values(&self, input: &Input) -> Result<Vec<u8>> {
         within_timeout(&self.runtime, input.ready())?;
         input.devices().into_iter().map(|device| Ok(input.read_blocking(device)?[0])).collect()
     }
