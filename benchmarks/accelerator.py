@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
-from statistics import median
 
 from benchmarks import launch
 from benchmarks.contest import ROOT, BenchmarkError, Contestant, Round, alternate, per_operation
@@ -25,12 +24,16 @@ LEAST_BUSY = 0.98
 def run(pairs: int) -> Iterator[Row]:
     for workers, devices in ((1, 2), (2, 1)):
         with simulated(workers, devices) as (byway, events):
-            shares = [busy_share(byway, events) for _ in range(pairs + 1)][1:]
+            train(byway, "steps")
+            # One long run, since the median of short ones would leave out the snapshots.
+            steps, earlier = 2 * pairs * STEPS, byway.run("snapshots", 0).value
+            share = busy_share(byway, events, steps)
+            snapshots = byway.run("snapshots", 0).value - earlier
         yield Row(
             f"Simulated GPUs, {workers} x {devices}: 10 ms steps with 500 arrays and a fresh batch",
-            f"{median(shares):.1%} busy ({min(shares):.1%}-{max(shares):.1%})",
+            f"{share:.1%} busy in {steps} steps with {snapshots} snapshots",
             f">= {LEAST_BUSY:.0%}",
-            median(shares) >= LEAST_BUSY,
+            share >= LEAST_BUSY,
         )
     with simulated(1, 4) as (byway, _):
         rounds = alternate(
@@ -60,20 +63,20 @@ def simulated(workers: int, devices: int) -> Iterator[tuple[Contestant, Path]]:
             yield byway, Path(folder, "events")
 
 
-def train(byway: Contestant, work: str) -> Round:
-    result = byway.run(work, STEPS)
-    if set(result.value) != {STEPS}:
-        raise BenchmarkError(f"{byway.name} computed {result.value} for {work}, not {STEPS}")
+def train(byway: Contestant, work: str, steps: int = STEPS) -> Round:
+    result = byway.run(work, steps)
+    if set(result.value) != {steps}:
+        raise BenchmarkError(f"{byway.name} computed {result.value} for {work}, not {steps}")
     return result
 
 
-def busy_share(byway: Contestant, events: Path) -> float:
+def busy_share(byway: Contestant, events: Path, steps: int) -> float:
     """The least busy worker's share of the time from its first step's start to its last's end."""
     events.write_text("")
-    train(byway, "steps")
+    train(byway, "steps", steps)
     launches: dict[int, list[dict[str, float]]] = {}
     for event in map(json.loads, events.read_text().splitlines()):
         if event["event"] == "launch":
             launches.setdefault(event["pid"], []).append(event)
     longest = max(own[-1]["end"] - own[0]["start"] for own in launches.values())
-    return STEPS * STEP_SECONDS / longest
+    return steps * STEP_SECONDS / longest

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import byway
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
@@ -40,6 +41,7 @@ if __name__ == "__main__":
     devices = jax.devices()
     serve(
         steps=functools.partial(train, [devices], ARRAYS),
+        snapshots=lambda _: (0, byway.status()["clients"][0]["recovery"]["snapshots"]),
         one_mesh=functools.partial(train, [devices[:2]], 10),
         two_meshes=functools.partial(train, [devices[:2], devices[2:]], 10),
     )
