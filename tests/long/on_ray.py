@@ -58,21 +58,24 @@ def replacement(up, old):
     return eventually(new, 180)
 
 
-def test_the_demo_goes_on_after_one_of_rays_workers_is_killed(tmp_path):
-    demo = [ROOT / "examples/train_lm.py", "--steps=60", "--save-every=10"]
-    demo.append(f"--checkpoint={tmp_path}/saved")
-    with byway_up(flags=["--ray"]) as up:
-        victim = up.status()["workers"][1]
-        actor = psutil.Process(victim["pid"]).parent()
+def test_the_demo_notices_nothing_when_a_worker_and_then_an_actor_is_killed(tmp_path):
+    demo = [ROOT / "examples/train_lm.py", "--steps=120"]
+    saving = ["--save-every=10", f"--checkpoint={tmp_path}/saved"]
+    with byway_up(flags=["--ray", "--recovery-timeout=300"]) as up:
+        workers = up.status()["workers"]
+        actor = psutil.Process(workers[1]["pid"]).parent()
         assert actor.cmdline()[0].startswith("ray::Supervisor")
-        command = up.command([*demo, f"--losses={tmp_path}/losses.json"])
+        command = up.command([*demo, *saving, f"--losses={tmp_path}/losses.json"])
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as script:
-            eventually((tmp_path / "saved/10").exists, 300)
+            eventually(lambda: any(tmp_path.glob("saved/*0")), 300)
+            os.kill(workers[0]["pid"], signal.SIGKILL)
+            eventually(lambda: up.status()["clients"][0]["recovery"]["recoveries"], 300)
             actor.kill()
             output = script.communicate()[0]
-        assert script.returncode == 0 and is_gone(victim["pid"])
-        assert "DATA_LOSS" in output and "resuming after step" in output
-        up.run([*demo[:2], f"--losses={tmp_path}/undisturbed.json"], timeout=600)
+        assert script.returncode == 0 and is_gone(workers[1]["pid"])
+        assert [worker["incarnation"] for worker in up.status()["workers"]] == [2, 2]
+        undisturbed = up.run([*demo, f"--losses={tmp_path}/undisturbed.json"], timeout=600)
+        assert output == undisturbed.stdout
         assert (tmp_path / "losses.json").read_text() == (tmp_path / "undisturbed.json").read_text()
         everyone = pids(up.status())
         up.process.terminate()

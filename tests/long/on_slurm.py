@@ -82,6 +82,24 @@ def test_four_tasks_on_two_nodes_are_one_cluster(slurm):
     assert (done.stdout, done.stderr) == ("4 [0 1 4 9]\n", "")
 
 
+def test_a_script_notices_nothing_when_the_worker_of_each_node_is_killed(slurm):
+    script = """
+        import os
+        import byway, jax, numpy as np
+        rows = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), "x"), jax.P("x"))
+        step = jax.jit(lambda x: x + x.max(), donate_argnums=0)
+        x = jax.device_put(np.arange(4), rows)
+        for victim in (1, 0):
+            x = step(x).block_until_ready()
+            os.kill(byway.status()["workers"][victim]["pid"], 9)
+            x = step(x).block_until_ready()
+        print(x, [worker["incarnation"] for worker in byway.status()["workers"]])
+    """
+    command = ["srun", "-N2", "-n2", "byway", "run", "--slurm", "--recovery-timeout=300", "python"]
+    done = run([*command, *code(script)], 600, slurm)
+    assert done.stdout == "[45 46 47 48] [2, 2]\n"
+
+
 @pytest.mark.parametrize(
     "binding",
     [
