@@ -6,8 +6,13 @@ spec:
     spec:
       containers:
         - name: worker
-          args: [worker, --join=byway-head:29000, --slot=$(SLOT), --platform=cuda]
+          args:
+            - worker
+            - --join=byway-head:29000
+            - --slot=$(SLOT)
+            - --failure-domain=$(NODE)
+            - --platform=cuda
           resources:
-            # Ask for all GPUs of a node. Uploads, saves and /dev/shm take the host's memory, so give
-            # it at least as much as the GPUs have together.
+            # Ask for all GPUs of a node. Snapshots, uploads, saves and /dev/shm take the host's
+            # memory, so give it several times as much as the script keeps on the GPUs together.
             limits: {nvidia.com/gpu: "2", cpu: "16", memory: 192Gi}

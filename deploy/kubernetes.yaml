@@ -66,7 +66,8 @@ spec:
         - name: controller
           image: byway
           restartPolicy: Always
-          args: [controller, --listen=0.0.0.0:29000, --workers=2]
+          # A worker's new pod may have to wait for a node, and then pull the image.
+          args: [controller, --listen=0.0.0.0:29000, --workers=2, --recovery-timeout=600]
           env:
             - {name: BYWAY_CREDENTIALS, value: /secret/credentials}
           startupProbe:
@@ -119,12 +120,21 @@ spec:
         - name: worker
           image: byway
           # kubernetes-gpu.yaml changes the arguments and the limits for GPUs.
-          args: [worker, --join=byway-head:29000, --slot=$(SLOT), --devices=2]
+          args:
+            - worker
+            - --join=byway-head:29000
+            - --slot=$(SLOT)
+            # Snapshots are then mirrored to another node, and not just to another pod.
+            - --failure-domain=$(NODE)
+            - --devices=2
           env:
             - {name: BYWAY_CREDENTIALS, value: /secret/credentials}
             - name: SLOT
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
+            - name: NODE
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
           resources:
             limits: {cpu: "2", memory: 4Gi}
           volumeMounts:
