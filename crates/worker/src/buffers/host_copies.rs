@@ -156,7 +156,10 @@ impl Source {
             Self::Offloaded(offloaded) => {
                 let Offloaded { resident, port, ending, delay } = &*offloaded;
                 ending.iter().try_for_each(|ending| ending.wait().clone())?;
-                Ok((resident.engine.export(port, &resident.array, shard)?, *delay))
+                // This waits for the bytes, as the launch does, and takes the engine's lock from it.
+                let began = Instant::now();
+                let bytes = resident.engine.export(port, &resident.array, shard)?;
+                Ok((bytes, *delay + began.elapsed()))
             }
         }
     }
