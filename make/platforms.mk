@@ -15,6 +15,7 @@ has-gpu:
 test-gpu: has-gpu build .venv/cuda$(CUDA)/.installed
 	PYTHONPATH="$(CURDIR)/.venv/cuda$(CUDA)" $(BIN)/python -m pytest tests/long/gpu.py $(ARGS)
 
-# Needs no GPU, and downloads 700 MB.
+# Needs no GPU, and downloads 700 MB. It also runs the cases of test-gpu, on simulated GPUs.
 test-platforms: build .venv/jax-0.11.2/.installed .venv/cuda-client/.installed
 	$(BIN)/python -m pytest tests/long/platforms.py $(ARGS)
+	TEST_PLATFORM=simulated $(BIN)/python -m pytest tests/long/gpu.py $(ARGS)
