@@ -18,7 +18,7 @@ build: .venv/.dev .venv/.built
 $(BIN)/python:
 	test -x $@ || "$$(python3 scripts/find_python.py)" -m venv --clear .venv
 
-.venv/.demo .venv/.dev .venv/.uv: .venv/.%: requirements/%.txt | $(BIN)/python
+.venv/.demo .venv/.dev .venv/.uv .venv/.wheel: .venv/.%: requirements/%.txt | $(BIN)/python
 	$(BIN)/python -m pip $(INSTALL) --requirement $<
 	touch $@
 
@@ -46,8 +46,10 @@ lint: .venv/.dev
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
 
-wheel: .venv/.demo
-	$(BIN)/maturin build --out dist
+# zig links against glibc 2.28, whatever this machine has, and maturin refuses any newer symbol.
+wheel: .venv/.demo .venv/.wheel
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/maturin build --zig --compatibility manylinux_2_28 \
+		--target-dir target/wheel --out dist
 
 # The long suites, and the targets that are seldom needed.
 include $(wildcard make/*.mk)

@@ -1,11 +1,14 @@
 """byway as users get it, and clients that do not have it. `make test-packaging` runs these."""
 
 import json
+import os
 import shutil
+import subprocess
 import sys
 
+import doors
 import pytest
-from harness import ROOT, byway_up, code, run
+from harness import ROOT, Up, background, byway_up, code, run
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -23,11 +26,49 @@ def newest_wheel():
     return max((ROOT / "dist").glob("byway-*.whl"), key=lambda wheel: wheel.stat().st_mtime)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_trains_outside_the_checkout(tmp_path, source):
-    package = newest_wheel() if source == "wheel" else f"git+{ROOT.resolve().as_uri()}"
+def demo_environment(folder, package):
     pins = ["--constraint", ROOT / "requirements/demo.txt"]
-    tools = environment(tmp_path / "env", *pins, package, "flax", "optax", "tqdm")
+    return environment(folder, *pins, package, "flax", "optax", "tqdm")
+
+
+@pytest.fixture(scope="module")
+def from_wheel(tmp_path_factory):
+    return demo_environment(tmp_path_factory.mktemp("wheel"), newest_wheel())
+
+
+@pytest.fixture
+def from_git(tmp_path):
+    return demo_environment(tmp_path / "env", f"git+{ROOT.resolve().as_uri()}")
+
+
+def test_the_wheel_needs_no_more_than_glibc_2_28():
+    assert "-cp312-abi3-manylinux_2_28_" in newest_wheel().name
+    audit = run([sys.executable, "-m", "auditwheel", "show", "--json", newest_wheel()])
+    report = json.loads(audit.stdout)
+    assert report["overall_tag"].startswith("manylinux_2_")
+    assert int(report["overall_tag"].split("_")[2]) <= 28
+    assert report["external_libs"] == {}
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_the_wheels_workers_turn_another_user_away_at_gloos_ports(from_wheel):
+    command = [from_wheel / "byway", "up", "--port=0", "--workers=2"]
+    with background(command, OUTSIDE, stderr=subprocess.DEVNULL) as process:
+        up = Up(process)
+        ports = [doors.gloo_of(worker) for worker in up.status()["workers"]]
+        visit = doors.as_user(doors.NOBODY, "    print(*map(doors.gloo, sys.argv[1:]))", *ports)
+        assert run(**visit).stdout == "out out\n"
+        script = (
+            "import jax; print(jax.pmap(lambda x: jax.lax.psum(x, 'd'), 'd')(jax.numpy.ones(2)))"
+        )
+        assert up.run(code(script)).stdout == "[2. 2.]\n"
+        refusal = f"refused a connection from uid {doors.NOBODY}"
+        assert refusal in run([from_wheel / "byway", "logs", up.target]).stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_trains_outside_the_checkout(request, tmp_path, source):
+    tools = request.getfixturevalue(f"from_{source}")
     shutil.copy(ROOT / "examples/train_lm.py", tmp_path / "train.py")
     cluster = [tools / "byway", "run", "--workers", "2", "--devices-per-worker", "2", "--"]
     script = [tools / "python", "train.py", "--steps=20", "--losses=losses.json"]
