@@ -128,8 +128,9 @@ async fn keep(task: Context, first: KeptId, budget: &Arc<MemoryBudget>) -> Resul
             budget.shares.put(Share { id: first.nth(n), digest }, contents);
         }
         reply.cost = match budget.has_own_memory {
-            // Such devices copy side by side, and the hashing takes nothing from them.
-            true => delays.into_values().max().unwrap_or_default(),
+            // Such devices copy side by side, and the hashing takes nothing from them. Their time is
+            // dear, so it counts twice, which makes snapshots half as frequent.
+            true => 2 * delays.into_values().max().unwrap_or_default(),
             false => began.elapsed() + Duration::from_secs_f64(copied as f64 / COPY_RATE),
         };
         Ok(Outcome { reply: encode(&reply), ..Outcome::default() })
