@@ -6,12 +6,7 @@ spec:
     spec:
       containers:
         - name: worker
-          args:
-            - worker
-            - --join=byway-head:29000
-            - --slot=$(SLOT)
-            - --failure-domain=$(NODE)
-            - --platform=cuda
+          args: [worker, --join=byway-head:29000, --failure-domain=$(NODE), --platform=cuda]
           resources:
             # Ask for all GPUs of a node. Snapshots, uploads, saves and /dev/shm take the host's
             # memory, so give it several times as much as the script keeps on the GPUs together.

@@ -1,4 +1,4 @@
-# The demo on two workers. Push the image from the Dockerfile, name it below, and:
+# The demo on two workers and a spare. Push the image from the Dockerfile, name it below, and:
 #   byway credentials create credentials && kubectl create secret generic byway --from-file=credentials
 #   kubectl apply -f deploy/kubernetes.yaml
 apiVersion: v1
@@ -103,8 +103,8 @@ kind: StatefulSet
 metadata:
   name: byway-worker
 spec:
-  # The controller's --workers.
-  replicas: 2
+  # The controller's --workers, and one more. Whichever pod finds no free slot waits as a spare.
+  replicas: 3
   podManagementPolicy: Parallel
   selector:
     matchLabels: {app: byway, role: worker}
@@ -123,15 +123,11 @@ spec:
           args:
             - worker
             - --join=byway-head:29000
-            - --slot=$(SLOT)
             # Snapshots are then mirrored to another node, and not just to another pod.
             - --failure-domain=$(NODE)
             - --devices=2
           env:
             - {name: BYWAY_CREDENTIALS, value: /secret/credentials}
-            - name: SLOT
-              valueFrom:
-                fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
             - name: NODE
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}

@@ -1,17 +1,18 @@
 //! All that a controller can want done.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use byway_array::ArraySpec;
 use byway_protocol::{
-    CallbackMessage, CallbackQueueId, Command, Error, Handle, KeptId, OpId, Result, SessionId,
-    Welcome, WorkerId,
+    CallbackMessage, CallbackQueueId, Command, Error, EventKind, Handle, KeptId, OpId, Result,
+    SessionId, Welcome, WorkerId,
 };
 
 #[cfg(doc)]
 use crate::{Controller, Event};
-use crate::{Incarnation, RequestId, TeamDelivery, WorkerSet};
+use crate::{Incarnation, Process, RequestId, TeamDelivery, WorkerSet};
 
 /// The output of [`Controller::poll`]. Actions must be carried out in their order.
 #[derive(Debug)]
@@ -29,6 +30,8 @@ pub enum Action {
     },
     /// Write what has been left for later to these workers now.
     Flush(Vec<WorkerId>),
+    /// Tell the process that has asked to join that it is a spare, with heartbeats this far apart.
+    Standby(RequestId, Duration),
     /// Tell a worker that has joined its place in the cluster.
     Welcome(Welcome),
     /// Answer the request with this number of a worker, if it is still connected.
@@ -40,16 +43,24 @@ pub enum Action {
     Feed(SessionId, OpId, Vec<(Handle, WorkerSet)>, Feed),
     /// Drop the bytes of the uploads that began as these ops, and the shares of these buffers.
     Forget(SessionId, Vec<OpId>, Vec<KeptId>),
+    /// Remove the files with these names from the snapshot folder at this location.
+    RemoveFiles(String, Vec<String>),
     /// A session has begun to wait for a recovery, or no longer does.
     Recovering(SessionId, bool),
+    /// Tell this session's script of a preemption.
+    Preempt(SessionId),
     /// Take these host buffers from the client, and throw them away.
     Discard(SessionId, Vec<Handle>),
     /// Put this in a client's callback queue.
     Callback(CallbackQueueId, CallbackMessage),
     /// A worker has come or gone. The connection of one that is lost must be closed.
     Membership(MembershipChange),
+    /// Tell the operator of this stall, and what the workers' threads are doing.
+    Stalled(String),
     /// Tell the operator.
     Warn(String),
+    /// Add this to the status's timeline.
+    Record(EventKind, String),
 }
 
 /// Where the bytes of an upload come from, and what becomes of them.
@@ -76,12 +87,29 @@ pub enum MembershipChange {
     Up(WorkerId),
     /// Every slot has had a worker that was up, so clients can be served from now on.
     Formed,
+    /// A process has found no slot, and waits for one.
+    SpareWaiting(Process),
+    /// It no longer does, for this reason.
+    SpareLost(Process, String),
+    /// This worker has notice, and its supervisor is to start the process that will follow it.
+    SuccessorWanted(Process),
+    /// A process that had notice is no longer needed, and must be told to exit.
+    Released {
+        /// Its slot.
+        worker: WorkerId,
+        /// The process.
+        process: Process,
+        /// What the requests that it has not answered fail with.
+        error: Error,
+    },
     /// A process is no longer a worker.
     Lost {
         /// Its slot.
         worker: WorkerId,
         /// Its process id.
         pid: u32,
+        /// The number of its supervisor.
+        supervisor: Option<u32>,
         /// Why.
         cause: String,
         /// What everything that needed it fails with.
@@ -98,6 +126,8 @@ pub enum Response {
     Done,
     /// The process has this slot.
     Joined(Incarnation),
+    /// The slot has gone to this process, which is up.
+    Moved(Process),
     /// Whether the array was deleted or donated.
     Deleted(bool),
     /// The handle of the new executable.

@@ -26,13 +26,15 @@ impl Controller {
             Report::Alive(probe) => {
                 self.alive(worker, probe);
                 self.probes.answered(probe, worker);
-                self.review_applicants();
             }
+            Report::Progress(all) => self.take_progress(worker, all),
+            Report::LaunchTimes(all) => self.take_times(worker, all),
             Report::Reaches { term, members } => self.leader_reaches(worker, term, members),
             Report::Listening(port) => self.membership.note_port(worker, port),
             Report::Ready(Ok(info)) => self.ready(worker, info),
             Report::Ready(Err(error)) => self.lose(from, &format!("it could not start: {error}")),
             Report::Request(number, request) => self.take_worker_request(from, number, request),
+            Report::Notice => self.take_notice(worker),
             Report::Evicted => self.evicted(worker),
             Report::Offer(op, size) => self.log_offer(op, size, &payload),
             // These carry bytes, which the caller moves.

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use byway_array::ArraySpec;
 use byway_protocol::{
-    CallbackMessage, Callbacks, Command, Epoch, Error, Launch, OpId, Program, ProgramId, Result,
-    SessionId, ShardLayout, Shards, Task, WorkerId,
+    CallbackMessage, Callbacks, Command, Epoch, Error, FIRST_PREFETCH_STREAM, Launch, OpId,
+    Program, ProgramId, Result, SessionId, ShardLayout, Shards, Task, WorkerId,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::buffers::BufferSpec;
 use crate::ops::{Kind, Op, Stage, TaskPayload};
 use crate::placement::{Placement, WorkerSet};
-use crate::{Action, Controller, Feed};
+use crate::{Action, Controller, Feed, Rerun};
 
 /// What any launch is taken to cost at least, which bounds how many a worker has queued.
 const LEAST_MICROS: u64 = 100;
@@ -57,7 +57,7 @@ pub struct Queue {
     pub changed: bool,
     /// The collective launches of each group that have neither succeeded nor been recovered from.
     pub groups: FxHashMap<WorkerSet, VecDeque<Collective>>,
-    last_position: u64,
+    pub last_position: u64,
 }
 
 pub struct Collective {
@@ -80,10 +80,12 @@ impl Controller {
     ) -> Result<ProgramId> {
         let placement = self.placements.of(&program.source.devices)?;
         let id = ProgramId(self.next_id());
-        let (label, unaware) = (program.signature.name.as_str().into(), placement.workers.to_vec());
+        let (label, unaware) =
+            (Arc::<str>::from(program.signature.name.as_str()), placement.workers.to_vec());
         let form = |port: &ShardLayout| BufferSpec {
             placement: placement.clone(),
             spec: port.spec.clone(),
+            origin: label.clone(),
         };
         let forms = program.signature.results.iter().map(form).map(Arc::new).collect();
         let (holds, micros) = (1, None);
@@ -231,8 +233,14 @@ impl Controller {
                         .iter()
                         .for_each(|worker| forget(&mut session.last_launch, worker, id));
                 }
-                Kind::Feature { lane: Some(lane), .. } => {
-                    forget(&mut session.last_in_lane, &lane, id)
+                Kind::Feature { lane, rerun } => {
+                    lane.iter().for_each(|lane| forget(&mut session.last_in_lane, lane, id));
+                    // A loader starts again by itself.
+                    let is_loader = lane.is_some_and(|lane| lane >= FIRST_PREFETCH_STREAM);
+                    if is_sent && rerun == Rerun::Never && !is_loader {
+                        let now = |&w: &WorkerId| (w, self.membership.slots[w.index()].incarnation);
+                        session.ran_python.extend(op.workers.iter().map(now));
+                    }
                 }
                 _ => {}
             }

@@ -37,6 +37,8 @@ pub struct Session {
     pub module_queue: Option<CallbackQueueId>,
     /// The incarnation that made each piece of state on a worker.
     pub claims: FxHashMap<(WorkerId, u64), u64>,
+    /// The newest incarnation of each worker on which its colocated Python has run.
+    pub ran_python: FxHashMap<WorkerId, u64>,
     handles_given: u64,
 }
 
@@ -72,6 +74,7 @@ impl Controller {
     pub(crate) fn open_session(&mut self, session: SessionId) {
         self.sessions.insert(session, Session::default());
         self.start_recovery(session);
+        self.notices.must_review = true;
     }
 
     /// Frees a session's arrays and drops its work, apart from launches and transfers under way.

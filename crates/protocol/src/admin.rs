@@ -8,15 +8,22 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{CallbackQueueId, LogRequest, Output};
+use crate::{CallbackQueueId, LogRequest, Output, WorkerId};
 
 /// What can be asked of a controller from outside a JAX session.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum AdminRequest {
     /// Gives the [`Status`](crate::Status).
     Status,
-    /// Gives the number of JAX clients. Unlike the status, it asks nothing of the workers.
-    CountClients,
+    /// Gives the cluster's [`Readiness`]. It asks nothing of the workers.
+    Readiness,
+    /// Gives the text that says what every worker and its Python threads are doing.
+    Stacks,
+    /// Gives a device's bytes in use, their peak, and its part of the budget. Only its worker is asked.
+    Memory(byway_array::DeviceId),
+    /// Gives a worker notice, and waits for the end of its drain. Gives the host and process id of
+    /// its successor, if it has one.
+    Drain(WorkerId),
     /// Gives the name of the platform, once the cluster has formed.
     Platform,
     /// Gives the JSON that lists the tensors of the safetensors model at this location.
@@ -49,6 +56,17 @@ pub enum AdminRequest {
     ProfileClock,
     /// A request about the session with this secret, which JAX knows as `byway_session`.
     Session(u64, SessionRequest),
+}
+
+/// Whether a new script would find all its workers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Readiness {
+    /// All are up, and none is about to leave.
+    Whole,
+    /// Some have yet to come or to be replaced.
+    Incomplete,
+    /// A supervisor has given up a slot, or the controller is about to be ended.
+    Abandoned,
 }
 
 /// What the client package asks for its script.
@@ -93,6 +111,8 @@ pub enum SessionRequest {
     /// Gives how often a worker has come or gone, and whether all are up. It waits for as long as
     /// that count is the one given here.
     Membership(Option<u64>),
+    /// Gives how often the script has been told of a preemption, once that is more than this.
+    Preemptions(u64),
     /// Compiles a program again, and gives the name and contents of each file that XLA dumps.
     Dump {
         /// Its StableHLO.

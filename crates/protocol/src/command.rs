@@ -47,6 +47,10 @@ pub enum Command {
     },
     /// Asks for a [`Report::Alive`] with this number.
     Probe(u64),
+    /// Asks for a [`Report::Progress`] of its tasks, and of the launch with this position.
+    Progress(Option<(OpId, u64)>),
+    /// Asks for a [`Report::LaunchTimes`].
+    LaunchTimes,
     /// Connections to this worker will never carry anything again.
     PeerLost(WorkerId),
     /// Drops the shares of this session, and whatever features hold for it.
@@ -68,6 +72,8 @@ pub enum Command {
     Request(u64, WorkerRequest),
     /// Answers the [`Report::Request`] with this number.
     Response(u64, Result<Bytes>),
+    /// It is no longer needed, and exits. Always the last command.
+    Leave,
     /// Has it lead its team from now on.
     Lead(Lead),
     /// Wraps a command that may also come through the team's leader.
@@ -111,6 +117,8 @@ pub enum WorkerRequest {
     Inspect(Arc<Program>),
     /// Replies with whatever the named feature does.
     Feature(String, Bytes),
+    /// Fails unless the worker can write to the snapshot folder at this location.
+    CheckSnapshotFolder(String),
     /// Copies what would be the payload of a [`Command::Chunk`] out of the controller's memory.
     /// Fails, and changes nothing, if it cannot.
     Borrow(Box<Lease>),

@@ -14,6 +14,7 @@ mod join;
 mod logs;
 mod peer;
 mod program;
+mod progress;
 mod report;
 mod shared;
 mod snapshot;
@@ -21,6 +22,7 @@ mod status;
 mod task;
 mod team;
 
+pub use admin::Readiness;
 pub use admin::{AdminRequest, CallbackAnswer, CallbackMessage, SessionRequest, TraceClock};
 pub use client::{Execute, FIRST_SERVER_HANDLE, HostPart, Regroup, Upload};
 pub use codec::{decode, encode};
@@ -31,19 +33,20 @@ pub use ids::{
     BufferId, CallbackQueueId, Epoch, Handle, KeptId, OpId, ProgramId, SessionId, Topology,
     WorkerId,
 };
-pub use join::{Allowlist, Machine, Registration, Welcome};
+pub use join::{Admission, Allowlist, Machine, Registration, Welcome};
 pub use logs::{LogLine, LogRequest, Output};
 pub use peer::{PeerMessage, ReadToken};
 pub use program::{
     CALLBACK_STREAM, Callbacks, Compiled, FIRST_PREFETCH_STREAM, Inspection, Program, ShardLayout,
     Signature, XlaSource,
 };
+pub use progress::{LaunchTimes, Phase, Progress, STACKS, Threads, name_workers};
 pub use report::{Attribute, CallSite, ControllerRequest, DeviceInfo, Report, Stats};
 pub use snapshot::{Digest, Holder, KeepReply, Share, ShareChunk, ShareCopy, SnapshotWork, digest};
 pub use status::{
-    ClientStatus, CollectiveCounters, ControllerStatus, Counters, Failure, IoCounters, IoTotals,
-    ProgramCounts, Protection, RecoveryStatus, RepeatedError, Status, TraceStatus, WorkerState,
-    WorkerStatus,
+    ClientStatus, CollectiveCounters, ControllerStatus, Counters, EventKind, Failure, IoCounters,
+    IoTotals, ProgramCounts, Protection, RecoveryStatus, RepeatedError, SpareStatus, Status,
+    TimelineEvent, TraceStatus, WorkerState, WorkerStatus,
 };
 pub use task::{
     Build, CHUNK_BYTES, HASH, HashTask, INLINE_BYTES, NewBuffer, Origin, OutgoingPiece, Part,

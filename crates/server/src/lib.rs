@@ -16,12 +16,13 @@ mod options;
 mod plugins;
 mod refusal;
 mod server;
+mod snapshots;
 mod state;
 mod tunnel;
 mod workers;
 
 pub use byway_controller::{
-    Config, LARGEST_TEAM, Limits, MembershipChange, RecoveryConfig, RecoveryMode,
+    Config, LARGEST_TEAM, Limits, MembershipChange, Process, RecoveryConfig, RecoveryMode,
 };
 pub use logs::LogFolder;
 pub use options::Options;

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use byway_controller::{Event, MembershipChange};
+use byway_controller::{Event, MembershipChange, Process};
 use byway_protocol::{Result, WorkerId};
 use byway_transport::{Address, Credentials, Incoming, Listener, Protocol, Role, Unauthenticated};
 use tokio::sync::{broadcast, mpsc};
@@ -15,7 +15,7 @@ use crate::logs::LogFolder;
 use crate::observe::{Observer, Tracer, web};
 use crate::options::Options;
 use crate::plugins::Plugins;
-use crate::{admin, refusal, workers};
+use crate::{admin, refusal, snapshots, workers};
 
 /// A running controller. It serves until its runtime ends.
 #[derive(Clone)]
@@ -99,9 +99,14 @@ impl Server {
         self.driver.update(|core| core.membership.expect_losses());
     }
 
-    /// Notes in the status that it is about to be ended.
+    /// Tells the scripts that the whole job is about to be ended.
     pub fn preempt(&self) {
-        self.driver.update(|core| core.counters.is_preempted = true);
+        self.driver.handle(Event::Preempted);
+    }
+
+    /// Whether the whole job is about to be ended.
+    pub fn is_preempted(&self) -> bool {
+        self.driver.read(|core| core.controller().is_preempted())
     }
 
     /// Declares a worker lost, if this process still is that worker. `cause` is shown to users.
@@ -112,6 +117,32 @@ impl Server {
     /// Lets the sessions know that they need not wait for a worker in this slot.
     pub fn no_replacement(&self, worker: WorkerId) {
         self.driver.handle(Event::NoReplacement(worker));
+    }
+
+    /// Has snapshots stored in this folder or bucket when the workers are about to leave.
+    pub async fn store_snapshots_in(&self, base: String) -> Result<()> {
+        snapshots::open(&self.driver, base).await
+    }
+
+    /// Removes all that has been stored there.
+    pub async fn remove_snapshots(&self) {
+        snapshots::close(&self.driver).await;
+    }
+
+    /// Says that no successor will come for a worker that has notice.
+    pub fn no_successor(&self, of: Process) {
+        self.driver.handle(Event::NoSuccessor(of));
+    }
+
+    /// The slot that a process of this supervisor has, or had last.
+    pub fn slot_of(&self, supervisor: u32, pid: u32) -> Option<WorkerId> {
+        self.driver.read(|core| {
+            let mut slots = (0..).map(WorkerId).zip(core.controller().slots());
+            slots.find_map(|(worker, slot)| {
+                let own = slot.registration.as_ref()?;
+                (own.supervisor == Some(supervisor) && own.pid == pid).then_some(worker)
+            })
+        })
     }
 
     /// Keeps what the workers print in this folder.

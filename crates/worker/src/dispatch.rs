@@ -1,7 +1,6 @@
 //! A worker that has joined: takes each command to the part that carries it out.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Bytes;
 use byway_protocol::{
@@ -32,12 +31,11 @@ pub struct Worker {
     pub host_copies: HostCopies,
     pub imports: Imports,
     features: Features,
-    is_preempted: Arc<AtomicBool>,
 }
 
 impl Worker {
     pub async fn start(
-        Welcome { worker, topology, epoch, ip, .. }: Welcome,
+        Welcome { worker, topology, epoch, ip, first_gpu, predecessor, .. }: Welcome,
         options: &Options,
         uplink: Uplink,
         platform: Arc<dyn Platform>,
@@ -47,7 +45,12 @@ impl Worker {
         let setup = Setup { worker, topology, ip, store: String::new(), uplink: uplink.clone() };
         let open_store = || Rendezvous::open(Epoch(u64::MAX), setup.clone(), platform.clone());
         features.values().try_for_each(|feature| feature.start(&setup, &open_store))?;
+        if let Some(pid) = predecessor {
+            crate::join::outlast(pid).await;
+        }
         let (epochs, info) = blocking(move || {
+            let other = first_gpu.filter(|_| first_gpu != platform.first_gpu());
+            other.map_or(Ok(()), |first| platform.move_to_gpu(first))?;
             let epochs = Epochs::start(platform, setup, epoch)?;
             let info = epochs.engine().info()?;
             Ok((epochs, info))
@@ -68,7 +71,6 @@ impl Worker {
             offers: Offers::default(),
             uplink,
             features,
-            is_preempted: options.is_preempted.clone(),
         };
         Ok((Arc::new(node), info))
     }
@@ -135,6 +137,14 @@ impl Worker {
             }
             Command::Resume { through, epoch } => launcher.resume(through, epoch),
             Command::Probe(number) => outbox.send_urgent(&Report::Alive(number)),
+            Command::Progress(launch) => {
+                let mut all = self.tasks.progress();
+                all.extend(launch.map(|(op, position)| launcher.progress(op, position)));
+                outbox.send_urgent(&Report::Progress(all));
+            }
+            Command::LaunchTimes => {
+                outbox.send(&Report::LaunchTimes(launcher.programs.take_times()))
+            }
             Command::PeerLost(worker) => self.peers.forget(worker),
             Command::EndSession(session) => {
                 self.tasks.end_session(session);
@@ -155,6 +165,7 @@ impl Worker {
             }
             Command::Response(..)
             | Command::Chunk { .. }
+            | Command::Leave
             | Command::Lead(_)
             | Command::Shared(_) => {
                 tracing::error!("a bug in byway: {command:?} was not taken by the link's reader");
@@ -196,12 +207,12 @@ impl Worker {
                 byway_transport::release_unused_buffers();
                 let mut counters = Counters {
                     duplicated_bytes: launcher.table.budget.duplicated(),
-                    is_preempted: self.is_preempted.load(Relaxed),
                     ..Counters::default()
                 };
                 self.features.values().for_each(|feature| feature.count(&mut counters));
                 Ok(encode(&Stats {
                     device_bytes: launcher.table.budget.by_device(),
+                    peak_device_bytes: launcher.table.budget.peaks(),
                     snapshot_bytes: launcher.table.budget.shares.bytes(),
                     bytes_limit: launcher.table.budget.limit,
                     abandoned: launcher.abandoned(),
@@ -220,6 +231,9 @@ impl Worker {
                     Ok(encode(&engine.inspect(&launcher.programs.load_anew(&engine, &program)?)?))
                 })
                 .await
+            }
+            WorkerRequest::CheckSnapshotFolder(location) => {
+                crate::tasks::snapshot_files::check(location).await.map(|()| Bytes::new())
             }
             WorkerRequest::Borrow(lease) => self.tasks.borrow(*lease).map(|()| Bytes::new()),
             WorkerRequest::Feature(name, body) => self.feature(&name)?.query(body).await,

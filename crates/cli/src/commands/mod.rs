@@ -4,10 +4,12 @@ mod calibration;
 mod checkpoint;
 mod credentials;
 mod doctor;
+mod drain;
 mod join_progress;
 mod logs;
 mod profile;
 mod run;
+mod stacks;
 mod status;
 mod tunnel;
 mod up;
@@ -37,10 +39,14 @@ enum Command {
     Up(up::UpArgs),
     /// Show a cluster's workers and clients
     Status(status::StatusArgs),
+    /// Show what every worker is running, and its Python threads
+    Stacks(stacks::StacksArgs),
     /// Show what the workers have printed
     Logs(logs::LogsArgs),
     /// Check this machine, or a cluster and its network
     Doctor(doctor::DoctorArgs),
+    /// Move a worker's slot to another process, and let the worker exit
+    Drain(drain::DrainArgs),
     /// Trace a running cluster, for XProf
     Profile(profile::ProfileArgs),
     /// Start only a controller, which waits for workers to join
@@ -78,8 +84,10 @@ pub fn run(args: &[OsString], host: &dyn Host) -> Result<i32> {
         Command::Calibration(command) => calibration::main(command),
         Command::Checkpoint(command) => checkpoint::main(command),
         Command::Doctor(args) => doctor::main(args, &host.python()),
+        Command::Drain(args) => block_on(drain::main(args)),
         Command::Logs(args) => block_on(logs::main(args)),
         Command::Profile(args) => block_on(profile::main(args)),
+        Command::Stacks(args) => block_on(stacks::main(args)),
         Command::Status(args) => block_on(status::main(args)),
     }
 }

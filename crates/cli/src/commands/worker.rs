@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use byway_protocol::WorkerId;
 use byway_transport::Address;
+use byway_worker::End;
 use clap::{Args, value_parser};
 
 use crate::flags::cluster::MAX_DEVICES;
@@ -26,9 +27,18 @@ pub struct WorkerArgs {
     /// How long to wait for the controller to listen
     #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds)]
     pub join_timeout: Duration,
-    /// The worker id to take [default: any free one]
+    /// The worker id to take, or to wait for [default: any]
     #[arg(long, value_name = "ID")]
     pub slot: Option<u32>,
+    /// Take no slot until the cluster has had all its workers
+    #[arg(long)]
+    pub spare: bool,
+    /// As a spare without GPUs of its own, take those of the worker that it follows on this machine
+    #[arg(long, requires = "spare")]
+    pub any_share: bool,
+    /// The number of its supervisor
+    #[arg(long, hide = true)]
+    pub supervisor: Option<u32>,
     /// How many devices it has [default: 1, or its share of the machine's GPUs]
     #[arg(long, visible_alias = "devices-per-worker", value_name = "K")]
     #[arg(value_parser = value_parser!(u32).range(1..=MAX_DEVICES))]
@@ -62,22 +72,29 @@ pub fn main(args: WorkerArgs, command: &[OsString], host: &dyn Host) -> Result<i
     let forwarder = LogForwarder::start(&args.join, credentials.as_ref())?;
     let (platform, features) =
         host.worker(&args.platform, args.devices, args.share).context("cannot start a worker")?;
+    let (notice, noticed) = tokio::sync::watch::channel(false);
     let options = byway_worker::Options {
         controller: args.join,
         credentials,
         advertise: args.joining.advertise.clone(),
         slot: args.slot.map(WorkerId),
         former_slot: rejoin::former_slot(),
+        is_spare: args.spare,
+        takes_any_gpus: args.any_share,
+        supervisor: args.supervisor,
         memory: args.memory.unwrap_or_else(|| args.share.default_memory(&args.platform)),
         snapshot_memory: crate::flags::memory::default_budget(args.share.count) / 2,
         failure_domain: args.failure_domain,
         join_timeout: args.join_timeout,
         on_join: if forwarder.is_some() { log_forwarder::announce_slot } else { drop },
-        is_preempted: Default::default(),
+        notice: noticed,
     };
     block_on(async {
-        let end = args.grace.worker(options, platform, features).await?;
+        let end = tokio::select! {
+            () = args.grace.worker(notice)? => End::Released,
+            end = byway_worker::run(options, platform, features) => end,
+        };
         drop(forwarder);
-        end.map_or(Ok(0), |end| restart.after(end, &args.joining))
+        restart.after(end, &args.joining)
     })
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use byway_server::{Config, Limits, RecoveryConfig, RecoveryMode};
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum, value_parser};
 
 use super::seconds;
@@ -18,6 +19,9 @@ pub struct Cluster {
     /// How many worker processes
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_WORKERS))]
     pub workers: u32,
+    /// How many more workers start, and wait to take the slot of one that is lost or drained
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u32).range(0..=MAX_WORKERS))]
+    pub spares: u32,
     /// How many devices each worker has [default: 1, or an equal share of the machine's GPUs]
     #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..=MAX_DEVICES))]
     pub devices_per_worker: Option<u32>,
@@ -40,10 +44,11 @@ pub struct Cluster {
     /// A worker that is not up this long after its start is ended
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
     pub start_timeout: Duration,
-    /// Say what a program waits for once it has taken this long
+    /// Say whom a program or a task waits for once it has been stuck this long
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     pub stall_warning: Duration,
-    /// Fail a program that has taken this long [default: never]
+    /// After this long, replace the worker that it is stuck on, and fail it if it sticks again
+    /// [default: never]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     pub launch_deadline: Option<Duration>,
     /// Fail a callback that its client leaves unanswered this long while other clients wait
@@ -62,6 +67,10 @@ pub struct Cluster {
     /// the snapshot of a worker that has no peer
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = crate::flags::memory::parse)]
     pub recovery_memory: u64,
+    /// A folder or bucket that the controller and all workers see. Snapshots go there when workers
+    /// are preempted, and scripts then wait for as long as the workers are away
+    #[arg(long, value_name = "PATH", value_parser = NonEmptyStringValueParser::new())]
+    pub snapshot_dir: Option<String>,
     /// What the workers that this command starts may be lost together with [default: each one's host]
     #[arg(long, value_name = "NAME")]
     pub failure_domain: Option<String>,
@@ -87,6 +96,15 @@ impl Cluster {
         ensure!(
             workers.is_multiple_of(slices),
             "--slices {slices} does not divide --workers {workers}"
+        );
+        if self.snapshot_dir.is_some() {
+            let is_off = matches!(self.recovery, Recovery::Off);
+            ensure!(!is_off, "--snapshot-dir is of no use with --recovery off");
+            ensure!(self.max_restarts > 0, "--snapshot-dir is of no use with --max-restarts 0");
+        }
+        ensure!(
+            self.spares == 0 || self.max_restarts > 0,
+            "--spares replace workers, which --max-restarts 0 forbids"
         );
         Ok(())
     }

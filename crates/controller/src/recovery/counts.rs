@@ -88,7 +88,13 @@ impl Controller {
         (*count, cause.as_ref())
     }
 
+    /// Whether a worker has counts of this session that the server has yet to collect.
+    pub(crate) fn has_uncollected(&self, session: SessionId) -> bool {
+        self.recovery.counts.ops.values().any(|op| op.session == session && op.launch.is_ok())
+    }
+
     pub(crate) fn collected(&mut self, round: Collection) {
+        self.notices.must_review |= !round.ops.is_empty();
         let counts = &mut self.recovery.counts;
         counts.spent.drain(..round.spent);
         for op in round.ops.iter().filter_map(|id| counts.ops.remove(id)) {
@@ -109,7 +115,7 @@ impl Controller {
             return;
         }
         let (first, launch) = (op.entry.unwrap_or(id), launch_id(*position));
-        let is_new = self.entry_of(op).is_none_or(|entry| !entry.has_finished);
+        let is_new = self.entry_of(op).map_or(first == id, |entry| !entry.has_finished);
         let counts = &mut self.recovery.counts;
         if op.error.is_none() && counts.ops.get(&first).map_or(is_new, |op| op.launch.is_err()) {
             let (session, workers) = (*session, workers.clone());

@@ -10,10 +10,14 @@
 //! as ordinary ops with new buffers. What the script has seen is compared on the way (`checks`), and
 //! its callbacks are answered from the log (`calls`). What programs count, they count once
 //! (`counts`). Whatever cannot be made again gets the withheld error, with the reason.
+//!
+//! When workers leave and no others are at hand, the snapshots go to a folder (`storage`), and the
+//! sessions wait without a limit (`suspension`).
 
 mod calls;
 mod checks;
 mod counts;
+mod handover;
 mod keep;
 mod lineage;
 mod log;
@@ -22,6 +26,9 @@ mod mirror;
 mod pause;
 mod replay;
 mod snapshot;
+mod storage;
+mod stuck;
+mod suspension;
 mod trim;
 
 use std::collections::BTreeMap;
@@ -37,6 +44,8 @@ pub use self::counts::Collection;
 pub use self::keep::JobStep;
 pub use self::log::Outcome;
 use self::log::{Entry, Log};
+pub use self::stuck::Replacement;
+pub use self::suspension::Progress;
 use crate::ops::{Kind, Op, Stage};
 use crate::waits::WaitId;
 use crate::{Action, Controller, Limits, RecoveryMode, Timer};
@@ -58,6 +67,8 @@ pub struct Recovery {
     /// The incarnation of each worker on which the user's code may have left state.
     stateful: FxHashMap<WorkerId, u64>,
     history: History,
+    /// Whether the session recovers only for the sake of a drain.
+    is_lent: bool,
 }
 
 struct History {
@@ -65,6 +76,8 @@ struct History {
     recoveries: u64,
     lost: Duration,
     last_pause_ended: Option<Instant>,
+    /// Whether a loader has stuck since one last gave a batch.
+    has_stuck_loader: bool,
 }
 
 /// What all sessions' recoveries share.
@@ -83,6 +96,8 @@ pub struct Shared {
     /// How many workers have been lost so far.
     losses: u64,
     is_ticking: bool,
+    storage: storage::Storage,
+    suspension: suspension::Suspension,
 }
 
 #[derive(Default, Clone)]
@@ -100,6 +115,8 @@ struct Outage {
     began: Instant,
     cause: String,
     is_final: bool,
+    /// Whether the worker was let go after a notice.
+    is_planned: bool,
 }
 
 impl Shared {
@@ -114,6 +131,8 @@ impl Shared {
             last_kept: 0,
             losses: 0,
             is_ticking: false,
+            storage: Default::default(),
+            suspension: Default::default(),
         }
     }
 
@@ -122,15 +141,25 @@ impl Shared {
     }
 
     /// A replacement that is lost before it is up belongs to its predecessor's outage.
-    pub fn worker_down(&mut self, worker: WorkerId, now: Instant, silence: Duration, cause: &str) {
+    pub fn worker_down(
+        &mut self,
+        worker: WorkerId,
+        now: Instant,
+        silence: Duration,
+        cause: &str,
+        is_planned: bool,
+    ) {
         let slot = &mut self.slots[worker.index()];
         let began = now.checked_sub(silence).unwrap_or(now);
-        slot.outage.get_or_insert(Outage {
-            noticed: now,
-            began,
-            cause: cause.into(),
-            is_final: false,
-        });
+        slot.outage
+            .get_or_insert(Outage {
+                noticed: now,
+                began,
+                cause: cause.into(),
+                is_final: false,
+                is_planned,
+            })
+            .is_planned &= is_planned;
         slot.generation += 1;
         self.losses += 1;
         self.must_review = true;
@@ -204,6 +233,7 @@ impl Controller {
             },
             unprotected_because,
             is_recovering: own.pause.is_some(),
+            is_suspended: own.pause.is_some() && self.recovery.suspension.since.is_some(),
             snapshots: own.snapshots.count,
             snapshot_age_seconds: own.snapshots.taken.map(|at| (self.now - at).as_secs_f64()),
             snapshot_bytes: own.kept.values().map(keep::Kept::bytes).sum(),
@@ -242,15 +272,27 @@ impl Controller {
         if self.config.recovery.mode == RecoveryMode::Off {
             return;
         }
-        let (log, kept, jobs, pause, gate, parked, stateful) = Default::default();
+        let (log, kept, jobs, pause, gate, parked, stateful, is_lent) = Default::default();
         let snapshots = snapshot::Snapshots::new(self.now);
         let history = History {
             opened: self.now,
             recoveries: 0,
             lost: Duration::ZERO,
             last_pause_ended: None,
+            has_stuck_loader: false,
         };
-        let own = Recovery { log, kept, jobs, snapshots, pause, gate, parked, stateful, history };
+        let own = Recovery {
+            log,
+            kept,
+            jobs,
+            snapshots,
+            pause,
+            gate,
+            parked,
+            stateful,
+            history,
+            is_lent,
+        };
         self.recoveries.insert(session, own);
         if !self.recovery.is_ticking {
             self.tick_recovery();
@@ -280,10 +322,19 @@ impl Controller {
     }
 
     pub(crate) fn disable_recovery(&mut self, session: SessionId) {
-        let reason = "the script deals with lost workers itself";
+        if self.recoveries.get(&session).is_some_and(|own| own.is_lent) {
+            return;
+        }
+        let reason = pause::OPTED_OUT;
         self.give_up(session, reason);
         let error = pause::given_up(&Error::new(Code::DataLoss, "a worker was lost"), reason);
         // Without the log, what is left of a replay would lack its uploads and repeat its effects.
+        self.replayed_ops(session).into_iter().for_each(|id| self.fail(id, error.clone()));
+        self.end_recovery(session, &error);
+    }
+
+    /// The unfinished ops that a replay has submitted, oldest first.
+    fn replayed_ops(&self, session: SessionId) -> Vec<OpId> {
         let own = self.ops.live.iter().filter(|(_, op)| op.session == session);
         let replayed = own.filter(|(id, op)| match op.entry {
             Some(first) => first != **id,
@@ -291,8 +342,7 @@ impl Controller {
         });
         let mut replayed = Vec::from_iter(replayed.map(|(&id, _)| id));
         replayed.sort_unstable();
-        replayed.into_iter().for_each(|id| self.fail(id, error.clone()));
-        self.end_recovery(session, &error);
+        replayed
     }
 
     pub(crate) fn tick_recovery(&mut self) {
@@ -306,10 +356,12 @@ impl Controller {
 
     pub(crate) fn review_recoveries(&mut self) {
         if std::mem::take(&mut self.recovery.must_review) {
+            self.review_suspension();
             for session in Vec::from_iter(self.recoveries.keys().copied()) {
                 self.review_checks(session);
                 self.review_pause(session);
                 self.review_snapshots(session);
+                self.review_storing(session);
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use byway_protocol::{Code, Error, OpId, SessionId, WorkerId};
+use byway_protocol::{Code, Error, EventKind, OpId, Readiness, SessionId, WorkerId};
 use rustc_hash::FxHashSet;
 
 use super::lineage::Obstacle;
@@ -20,6 +20,8 @@ const MOST_ATTEMPTS: u8 = 5;
 const NAMED_WORKERS: usize = 4;
 
 pub const NEVER_REPLACED: &str = "--max-restarts is 0";
+
+pub const OPTED_OUT: &str = "the script deals with lost workers itself";
 
 pub const STATE_LOST: &str =
     "colocated Python may have kept state on that worker, which a new process would start afresh";
@@ -44,6 +46,8 @@ pub struct Pause {
     pub has_recovered: bool,
     /// Whether the operator has been told that a value has changed.
     pub has_warned: bool,
+    /// Whether all the workers that it is about were let go after a notice.
+    is_planned: bool,
     withheld: usize,
     /// The execution streams and lanes that have a withheld op.
     stalled: FxHashSet<u64>,
@@ -74,6 +78,19 @@ impl Pause {
     pub fn begin_replay(&mut self) {
         (self.is_waiting, self.is_draining, self.blocker, self.withheld) = (false, false, None, 0);
         self.stalled.clear();
+    }
+
+    /// The worker that the next replay has been found to wait for.
+    pub fn awaited_worker(&self) -> Option<WorkerId> {
+        match self.blocker? {
+            Blocker::Worker(worker) => Some(worker),
+            Blocker::Op(_) => None,
+        }
+    }
+
+    /// Has the next replay worked out again, since what it waits for may have changed.
+    pub fn plan_again(&mut self) {
+        self.blocker = None;
     }
 
     fn losses(&self) -> String {
@@ -108,10 +125,26 @@ impl Controller {
         match self.config.recovery.timeout {
             None => Some(NEVER_REPLACED.into()),
             _ if outage.is_final => Some(format!("worker {worker} is not replaced again")),
-            Some(timeout) => (self.now - outage.noticed >= timeout).then(|| {
-                let seconds = timeout.as_secs_f32();
-                format!("worker {worker} was not back within {seconds} s (--recovery-timeout)")
-            }),
+            Some(timeout) => {
+                // A suspension stops the clock.
+                let now = self.recovery.suspension.since.unwrap_or(self.now);
+                (now.saturating_duration_since(outage.noticed) >= timeout).then(|| {
+                    let seconds = timeout.as_secs_f32();
+                    format!("worker {worker} was not back within {seconds} s (--recovery-timeout)")
+                })
+            }
+        }
+    }
+
+    /// Whether a new script would find all its workers.
+    pub fn readiness(&self) -> Readiness {
+        let mut outages = self.recovery.slots.iter().flat_map(|slot| &slot.outage);
+        if self.is_preempted() || outages.any(|outage| outage.is_final) {
+            Readiness::Abandoned
+        } else if self.membership.up == self.workers.len() && self.notices.workers.is_empty() {
+            Readiness::Whole
+        } else {
+            Readiness::Incomplete
         }
     }
 
@@ -127,6 +160,10 @@ impl Controller {
     /// The error of a new op that needs this worker, if it is down.
     pub(crate) fn down_error(&self, session: SessionId, worker: WorkerId) -> Option<Error> {
         let loss = self.workers[worker.index()].down.as_ref()?;
+        let is_lent = self.recoveries.get(&session).is_some_and(|own| own.is_lent);
+        if is_lent && !self.drains.moving.contains_key(&worker) {
+            return Some(given_up(loss, OPTED_OUT));
+        }
         let reason = self.why_gone(worker).filter(|_| self.recoveries.contains_key(&session));
         Some(reason.map_or(loss.clone(), |reason| given_up(loss, &reason)))
     }
@@ -259,6 +296,7 @@ impl Controller {
                     failure: None,
                     has_recovered: false,
                     has_warned: false,
+                    is_planned: true,
                     withheld: 0,
                     stalled: FxHashSet::default(),
                     blocker: None,
@@ -335,6 +373,7 @@ impl Controller {
             return;
         };
         for (slot, worker) in self.recovery.slots.iter().zip((0..).map(WorkerId)) {
+            pause.is_planned &= slot.outage.as_ref().is_none_or(|outage| outage.is_planned);
             pause.causes.extend(slot.outage.as_ref().map(|outage| (worker, outage.cause.clone())));
         }
     }
@@ -343,10 +382,16 @@ impl Controller {
         let (now, history) = (self.now, &mut self.own(session).history);
         history.lost += now - pause.began;
         history.last_pause_ended = Some(now);
-        history.recoveries += u64::from(pause.has_recovered);
+        let is_drain = pause.is_planned && !pause.causes.is_empty();
+        history.recoveries += u64::from(pause.has_recovered && !is_drain);
         let (losses, count, seconds) =
             (pause.losses(), pause.replayed, (now - pause.began).as_secs_f32());
         let line = match (pause.has_recovered, &pause.failure) {
+            (true, None) if is_drain => {
+                let line = format!("client {session} has paused for {seconds:.1} s for a drain");
+                self.record(EventKind::Drain, line);
+                None
+            }
             (true, None) => Some(format!(
                 "client {session} has recovered from the loss of {losses}: it replayed {count} of \
                  its operations, and lost {seconds:.1} s"
@@ -358,7 +403,7 @@ impl Controller {
                 format!("client {session} has not recovered from the loss of {losses}: {reason}")
             }),
         };
-        self.actions.extend(line.map(Action::Warn));
+        line.into_iter().for_each(|line| self.announce(EventKind::Recovery, line));
         self.actions.push_back(Action::Recovering(session, false));
         self.parked.may_move = true;
     }

@@ -51,6 +51,7 @@ impl World {
         }
         assert!(self.host_io.is_empty(), "a leak in the server");
         assert!(self.workers().all(|worker| worker.shares.is_empty()), "a leak of shares");
+        assert!(self.fabric.folder.files.is_empty(), "a leak of files");
     }
 
     fn check_repeat(&mut self, number: usize) {
@@ -73,6 +74,16 @@ impl World {
             self.sightings.excuse(record.session);
         }
         assert!(is_allowed, "an effect twice: {record:?}");
+        // A large download may be cut off after its op has ended.
+        let is_download = record.outputs.is_empty()
+            && record.traits.name.is_empty()
+            && record.traits.rerun.is_none();
+        // An op that waits for a successor is submitted again, with the inputs that are gone by then.
+        let is_newer = record.op > Some(self.notices.last_op);
+        assert!(
+            self.outages.has_had_loss || is_download || is_newer,
+            "a replay without a loss: {record:?}"
+        );
         self.fabric.counters.count(situation);
     }
 
@@ -88,6 +99,7 @@ impl World {
         self.outages.own_work.insert(task.op, situation);
         match work {
             SnapshotWork::Keep(first) => {
+                self.outages.is_stored = false;
                 for (n, input) in task.inputs.iter().enumerate() {
                     let (buffer, _) = input.parts().next().expect("it has a shard");
                     model.kept.insert(first.nth(n), model.original(buffer));

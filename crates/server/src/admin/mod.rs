@@ -5,7 +5,7 @@ mod imports;
 mod session;
 
 use bytes::Bytes;
-use byway_controller::Event;
+use byway_controller::{Event, Response};
 use byway_protocol::{
     AdminRequest, CallbackMessage, CallbackQueueId, Code, Error, LogLine, LogRequest, Output,
     Result, WorkerId, encode,
@@ -13,7 +13,7 @@ use byway_protocol::{
 use byway_transport::Stream;
 
 use crate::calibrations::Calibration;
-use crate::driver::Driver;
+use crate::driver::{Driver, Waiter};
 use crate::logs::Reader;
 use crate::observe::{Observer, Scope, Trace};
 
@@ -58,7 +58,10 @@ impl Connection {
         let no_trace = || Error::new(Code::FailedPrecondition, "no trace has been started");
         Ok(match request {
             AdminRequest::Status => encode(&self.observer.status().await),
-            AdminRequest::CountClients => encode(&driver.read(|core| core.sessions.len())),
+            AdminRequest::Readiness => encode(&driver.read(|core| core.controller().readiness())),
+            AdminRequest::Stacks => encode(&crate::observe::stacks(driver).await),
+            AdminRequest::Memory(device) => encode(&self.observer.memory(device).await?),
+            AdminRequest::Drain(worker) => encode(&drain(driver, worker).await?),
             AdminRequest::Platform => encode(&driver.cluster().await.platform),
             AdminRequest::DescribeSafetensors(location) => {
                 encode(&describe(driver, location).await?)
@@ -145,6 +148,19 @@ impl Connection {
         let unknown = || Error::invalid(format!("there is no worker {worker} among the {count}"));
         (worker.0 < count).then_some(()).ok_or_else(unknown)
     }
+}
+
+/// Gives the host and process id of the worker's successor, if it has one.
+async fn drain(driver: &Driver, worker: WorkerId) -> Result<Option<(String, u32)>> {
+    let (sender, response) = tokio::sync::oneshot::channel();
+    driver.update(|core| {
+        let id = core.expect(Waiter::Task(sender));
+        core.handle(Event::Drain(id, worker));
+    });
+    Ok(match response.await.expect("every request gets a response")? {
+        Response::Moved(process) => Some((process.host, process.pid)),
+        _ => None,
+    })
 }
 
 /// Has a worker list the tensors of the safetensors model at a location.

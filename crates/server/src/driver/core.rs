@@ -30,6 +30,7 @@ pub struct Core {
     pub membership: Membership,
     pub counters: Counters,
     pub logs: Logs,
+    pub(super) stall_reported: Arc<tokio::sync::Notify>,
     pub(super) rendezvous: Rendezvous,
     pub(super) controller: Controller,
     pub(super) now: Instant,
@@ -62,7 +63,7 @@ pub enum Waiter {
     Offer(Caller, Handle, OpId),
     /// Its op is to end, and the client has been told already.
     Lookup(OpId, oneshot::Sender<Result<Offer>>),
-    Join(Box<Link>, oneshot::Sender<Result<Incarnation>>),
+    Join(Box<Link>, oneshot::Sender<Incarnation>),
 }
 
 impl Core {
@@ -77,6 +78,7 @@ impl Core {
             membership: Membership::new(cluster.clone()),
             counters: Counters::new(cluster.workers),
             logs: Logs::default(),
+            stall_reported: Arc::default(),
             rendezvous: Rendezvous::default(),
             controller: Controller::new(cluster.clone(), now),
             now,

@@ -42,6 +42,8 @@ impl Driver {
         let driver = Self(Arc::new(Shared { options, core, timer_moved, calibrations }));
         tokio::spawn(Calibrations::keep_collecting(driver.clone()));
         tokio::spawn(driver.clone().keep_time());
+        let stalls = driver.read(|core| core.stall_reported.clone());
+        tokio::spawn(crate::observe::log_stacks(driver.clone(), stalls));
         driver
     }
 

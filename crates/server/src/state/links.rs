@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use byway_controller::{Incarnation, TeamDelivery};
 use byway_protocol::{
-    Command, Error, HEARTBEAT, INLINE_BYTES, Result, Shared, Stats, WorkerId, WorkerRequest,
-    decode, encode,
+    Admission, Command, Error, HEARTBEAT, INLINE_BYTES, Result, Shared, Stats, WorkerId,
+    WorkerRequest, decode, encode,
 };
 use byway_transport::{Outbox, encode_frame};
 use rustc_hash::FxHashMap;
@@ -27,8 +27,8 @@ pub struct Link {
     /// Whether it may be able to read this process's memory.
     pub is_same_host: bool,
     requests: FxHashMap<u64, oneshot::Sender<Result<Bytes>>>,
-    /// Dropping it ends the task that reads the connection.
-    _reader: oneshot::Sender<()>,
+    /// Ends the task that reads the connection: at once if it is dropped, and else gently.
+    reader: oneshot::Sender<()>,
 }
 
 /// A worker that waits for the answer to one of its requests.
@@ -48,9 +48,14 @@ impl Asker {
 }
 
 impl Link {
-    pub fn new(outbox: Outbox, pid: u32, is_same_host: bool, _reader: oneshot::Sender<()>) -> Self {
+    pub fn new(outbox: Outbox, pid: u32, is_same_host: bool, reader: oneshot::Sender<()>) -> Self {
         let (stats, requests) = Default::default();
-        Self { outbox, pid, stats, is_same_host, requests, _reader }
+        Self { outbox, pid, stats, is_same_host, requests, reader }
+    }
+
+    pub fn refuse(self, why: Error) {
+        self.outbox.send(&Err::<Admission, _>(why));
+        let _ = self.reader.send(());
     }
 
     pub fn responded(&mut self, number: u64, response: Result<Bytes>) {
@@ -104,6 +109,15 @@ impl Links {
         }
     }
 
+    /// The same for a worker that is told to exit, and closes the connection itself.
+    pub fn release(&mut self, worker: WorkerId, error: &Error) {
+        if let Some((_, link)) = self.links[worker.index()].take() {
+            link.outbox.send(&Command::Leave);
+            link.requests.into_values().for_each(|task| drop(task.send(Err(error.clone()))));
+            let _ = link.reader.send(());
+        }
+    }
+
     pub fn find(&self, worker: WorkerId) -> Option<(Incarnation, &Link)> {
         let (number, link) = self.links[worker.index()].as_ref()?;
         Some((Incarnation { worker, number: *number }, link))
@@ -143,9 +157,10 @@ impl Links {
     pub fn send(&mut self, workers: &[WorkerId], command: &Command, payload: &[u8]) {
         match command {
             _ if workers.is_empty() => {}
-            Command::Request(HEARTBEAT, _) | Command::Probe(_) | Command::Resume { .. } => {
-                self.send_urgent(workers, command)
-            }
+            Command::Request(HEARTBEAT, _)
+            | Command::Probe(_)
+            | Command::Progress(_)
+            | Command::Resume { .. } => self.send_urgent(workers, command),
             // It may pass its op, so a worker keeps it until the second copy has come in order.
             Command::Cancel(op, error) => {
                 let cancel = Command::Cancel(*op, error.abridged());

@@ -67,6 +67,7 @@ pub fn gather(
             array(engine, port, arg, &|buffer| buffer.donate(engine, drain, eviction))?
         });
     }
+    budget.note_peak(&known.devices, needed / known.devices.len().max(1) as u64);
     Ok(arrays)
 }
 

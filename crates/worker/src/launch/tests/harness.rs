@@ -77,7 +77,7 @@ impl Harness {
             send(&Outbox::with_urgent_lane(near, 1 << 10));
             let inbox = FrameReader::new(Box::new(far) as _, u64::MAX);
             let node = self.worker.clone().into();
-            let Err(_closed) = crate::read_commands(inbox, &self.worker.uplink, &node).await;
+            crate::read_commands(inbox, &self.worker.uplink, &node).await.expect_err("it closes");
         });
     }
 
@@ -219,7 +219,15 @@ impl Harness {
         let ((sender, runs), (writer, reader)) = (mpsc::channel(), tokio::io::duplex(1 << 16));
         let platform = Arc::new(FakePlatform::new(kind, sender));
         let (worker, ip, topology) = (WorkerId(0), Ipv4Addr::LOCALHOST.into(), Topology::new([2]));
-        let welcome = Welcome { worker, topology, epoch: Epoch(0), ip, silence_timeout: TIMEOUT };
+        let welcome = Welcome {
+            worker,
+            topology,
+            epoch: Epoch(0),
+            ip,
+            silence_timeout: TIMEOUT,
+            first_gpu: None,
+            predecessor: None,
+        };
         let options = Options {
             snapshot_memory: u64::MAX,
             failure_domain: None,
@@ -228,10 +236,13 @@ impl Harness {
             advertise: None,
             slot: None,
             former_slot: None,
+            is_spare: false,
+            takes_any_gpus: false,
+            supervisor: None,
             memory,
             join_timeout: TIMEOUT,
             on_join: drop,
-            is_preempted: Arc::default(),
+            notice: tokio::sync::watch::channel(false).1,
         };
         let start = async {
             let uplink = Uplink::new(worker, TIMEOUT, Outbox::new(writer), None);
