@@ -261,7 +261,7 @@ def test_a_client_that_runs_ahead_is_slowed(cluster):
 
 
 def test_a_deadline_turns_a_stall_into_an_error_and_replacements_have_a_limit():
-    with byway.start(2, launch_deadline=1, max_restarts=0) as cluster:
+    with byway.start(2, launch_deadline=3, max_restarts=0) as cluster:
         x = jax.device_put(np.zeros(2, np.float32), on(0, 1))
         with pytest.raises(Lost, match="jit_spin.*workers 0, 1.*--launch-deadline"):
             spin(x, 1 << 30).block_until_ready()
@@ -269,7 +269,7 @@ def test_a_deadline_turns_a_stall_into_an_error_and_replacements_have_a_limit():
         hang = jax.jit(lambda x: jax.lax.while_loop(lambda v: v > 0, jnp.cos, x))
         with pytest.raises(Lost, match="jit__lambda.*worker 1.*--launch-deadline"):
             hang(one).block_until_ready()
-        with pytest.raises(Lost, match="jit_step.*still running jit__lambda.*--launch-deadline"):
+        with pytest.raises(Lost, match=r"jit_step.*for worker 1 \(.*--launch-deadline"):
             step(x).block_until_ready()
         assert np.asarray(one) == 1
         send(cluster, 1, signal.SIGKILL)

@@ -90,8 +90,15 @@ impl Config {
         self.heartbeat_timeout / SILENT_BEATS
     }
 
-    /// How often launches are checked for stalls and deadlines.
+    /// The time after which anything is said or done about an op.
+    pub(crate) fn first_stall_limit(&self) -> Duration {
+        self.stall_warning.min(self.launch_deadline.unwrap_or(Duration::MAX))
+    }
+
+    /// How often ops are checked for stalls and deadlines. It takes three checks to know who is to blame.
     pub(crate) fn stall_interval(&self) -> Duration {
-        self.heartbeat_interval().min(Duration::from_secs(1))
+        let third = self.first_stall_limit() / 3;
+        self.heartbeat_interval()
+            .min(third.clamp(Duration::from_millis(20), Duration::from_secs(1)))
     }
 }

@@ -40,11 +40,13 @@ impl Controller {
     pub(super) fn diagnose(&self, id: OpId) -> Option<Stall> {
         let (op, watch) = (self.ops.live.get(&id)?, &self.stalls.watches[&id]);
         let age = self.now - watch.since;
-        if age < self.first_limit() || (op.error.is_some() && !watch.is_launch) {
+        if age < self.config.first_stall_limit() || (op.error.is_some() && !watch.is_launch) {
             return None;
         }
         let (first, behind): (Vec<_>, Vec<_>) =
             op.silent_workers().partition(|worker| watch.workers.contains_key(worker));
+        let ahead = behind.first().and_then(|&worker| self.first_launch(worker));
+        let busy = format!("still running {}", ahead.unwrap_or("earlier work"));
         let select = |test: &dyn Fn(WorkerId, &Observation) -> bool| {
             Vec::from_iter(first.iter().copied().filter(|&w| test(w, &watch.workers[&w])))
         };
@@ -69,7 +71,7 @@ impl Controller {
                 .or_else(|| is_new.then(|| all(Cause::Unknown)))
                 .or_else(|| stuck(mute, Some("no answer")))
                 .or_else(|| stuck(still(Phase::Running), None))
-                .or_else(|| upstream(behind, Some("busy with earlier work")))
+                .or_else(|| upstream(behind, Some(busy.as_str())))
                 .or_else(|| upstream(still(Phase::Blocked), Some("its inputs are not ready")))
                 .or_else(|| stuck(still(Phase::PartlyWaiting), None))
                 .unwrap_or_else(|| all(Cause::Shared));
@@ -96,13 +98,15 @@ impl Controller {
         Some(Stall { cause, workers, waiting, waited, caused, message })
     }
 
-    /// The time after which anything is said or done about an op.
-    fn first_limit(&self) -> Duration {
-        self.config.stall_warning.min(self.config.launch_deadline.unwrap_or(Duration::MAX))
+    /// The name of a worker's first launch.
+    fn first_launch(&self, worker: WorkerId) -> Option<&str> {
+        let mut launches = self.stalls.watches.iter().filter(|(_, watch)| watch.is_launch);
+        let (id, _) = launches.find(|(_, watch)| watch.workers.contains_key(&worker))?;
+        Some(&self.ops.live.get(id)?.label)
     }
 
     fn is_mute(&self, worker: WorkerId) -> bool {
-        let timeout = (self.first_limit() / 2).max(2 * self.config.stall_interval());
+        let timeout = (self.config.first_stall_limit() / 2).max(2 * self.config.stall_interval());
         let oldest = self.stalls.questions.get(&worker).and_then(|open| open.first());
         oldest.is_some_and(|&asked| self.now - asked >= timeout)
     }
