@@ -18,8 +18,8 @@ from scripts.chaos.cluster import WORKERS
 # For heartbeats, and for a step that does not end.
 TIMEOUT_SECONDS = 3
 
-STEP_SECONDS = 0.1
-WARM_UP_STEPS, TIMED_STEPS = 20, 100
+STEP_SECONDS = 0.2
+WARM_UP_STEPS, TIMED_STEPS = 10, 50
 
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "notice": signal.SIGTERM}
 KINDS = (*SIGNALS, "hang")

@@ -18,7 +18,7 @@ from .model import Training
 
 # About three seconds. That is near the best interval, the root of twice a save's cost times the
 # time between two faults.
-SAVE_EVERY = 30
+SAVE_EVERY = 15
 
 
 def main() -> None:
