@@ -98,7 +98,7 @@ def test_a_script_is_told_of_the_notice_if_its_snapshot_cannot_be_written(tmp_pa
         preempt(worker)
         status, errors = script.ending()
         assert status == 1 and errors.endswith("told of a preemption\n")
-        (line,) = (line for line in spot.log().splitlines() if "WARN" in line)
+        (line,) = (line for line in spot.log().splitlines() if "--snapshot-dir" in line)
         assert "cannot be suspended" in line and "worker 0" in line and "File too large" in line
         eventually(lambda: not shares(folder))
 

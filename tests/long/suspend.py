@@ -145,7 +145,7 @@ def test_a_full_disk_leaves_the_script_to_save(tmp_path, small_disk):
         script.advance()
         preempt(*workers)
         assert script.ending()[1].endswith("told of a preemption\n")
-        (line,) = (line for line in spot.log().splitlines() if "WARN" in line)
+        (line,) = (line for line in spot.log().splitlines() if "--snapshot-dir" in line)
         assert "cannot be suspended" in line and "No space left on device" in line
         eventually(lambda: not shares(small_disk))
 
