@@ -25,7 +25,8 @@ def main() -> int:
     if not 1 <= args.minutes < float("inf"):
         parser.error("--minutes must be 1 or more")
 
-    seconds, problems = 60 * args.minutes, []
+    seconds = 60 * args.minutes
+    problems: list[str] = []
     schedule = faults.schedule(args.seed, seconds)
     folder = Path(tempfile.mkdtemp(prefix="byway-soak-"))
     try:

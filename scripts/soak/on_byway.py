@@ -56,7 +56,8 @@ def run(folder: Path, schedule: Sequence[Fault], seconds: float) -> tuple[float,
     with start(folder / "timed", UNPROTECTED, WARM_UP_STEPS + TIMED_STEPS) as timed:
         timed.finish()
     with start(folder / "disturbed", PROTECTED) as disturbed:
-        training, samples = Training(disturbed), []
+        training = Training(disturbed)
+        samples: list[dict[str, leaks.Footprint]] = []
         disturbed.wait_for_steps(WARM_UP_STEPS)
         early_fault = min(EARLY_FAULTS, len(schedule) // 2)
 
