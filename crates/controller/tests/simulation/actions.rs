@@ -196,7 +196,7 @@ impl World {
                 let client = self.client(session);
                 (client.is_paused, client.granted) = (false, Some(launches.min(GRANTED)));
             }
-            Waiter::Join(applicant) => self.answer_join(id, applicant, result),
+            Waiter::Join(applicant) => self.answer_join(id, *applicant, result),
             Waiter::Drain(old) => self.answer_drain(old, result),
         }
     }

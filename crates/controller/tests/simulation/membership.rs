@@ -327,7 +327,7 @@ impl World {
             |p: &&Process| p.is_up && matches!(p.health, Health::Frozen | Health::Crashed);
         let dead = self.processes().filter(is_dead).map(|process| process.id).collect();
         let applicant = Applicant { registration: registration.clone(), dead };
-        self.server.waiters.insert(id, Waiter::Join(applicant));
+        self.server.waiters.insert(id, Waiter::Join(Box::new(applicant)));
         self.server.handle(Event::Join { id, registration: Box::new(registration), local_ip });
         self.poll();
     }

@@ -41,7 +41,7 @@ pub enum Waiter {
     Download(usize),
     Read(SessionId),
     Grant(SessionId),
-    Join(Applicant),
+    Join(Box<Applicant>),
     /// The drain of this process, if one was up in the slot.
     Drain(Option<Incarnation>),
 }
