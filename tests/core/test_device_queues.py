@@ -19,7 +19,8 @@ VALUES = np.arange(64, dtype=np.float32).reshape(8, 8)
 @pytest.fixture(scope="module")
 def variables(tmp_path_factory):
     variables = simulated_gpus(tmp_path_factory.mktemp("driver"))
-    with byway.start(workers=1, platform="cuda", worker_env=variables):
+    # A snapshot's copies to the host would be taken for those that the tests look for.
+    with byway.start(workers=1, platform="cuda", worker_env=variables, recovery="off"):
         yield variables
 
 

@@ -98,6 +98,28 @@ class TestExact:
         kill(1)
         assert all(map(np.array_equal, arrays, batches))
 
+    def test_a_replay_does_not_pile_up_arrays_that_the_script_had_one_by_one(self):
+        first, second = jax.devices()
+        make, total = jax.jit(lambda k: jnp.full(8 * MIB, k)), jax.jit(jnp.sum)
+        totals = []
+        for number in range(12):
+            large = jax.device_put(make(jax.device_put(number, first)), second)
+            totals.append(total(large).block_until_ready())
+            large.delete()
+        kill(1)
+        assert [int(one) for one in totals] == [8 * MIB * number for number in range(12)]
+
+    def test_a_survivors_snapshot_waits_for_its_peer_and_not_for_the_controller(self):
+        first, second = jax.devices()
+        kept = jax.jit(lambda k: jnp.arange(5 * MIB) + k)(jax.device_put(0, first))
+        await_snapshot()
+        kill(1)
+        settle()
+        assert recovery()["protection"] == "worker"
+        eventually(lambda: workers()[second.id]["snapshot_bytes"] >= kept.nbytes)
+        kill(0)
+        assert int(kept[-1]) == 5 * MIB - 1
+
     def test_a_snapshot_yields_to_a_script_that_needs_the_memory(self):
         step = jax.jit(lambda x: x + 1, donate_argnums=0)
         x = jax.jit(lambda: jnp.zeros(96 * MIB, jnp.uint8), out_shardings=on(0, 1, spec=None))()

@@ -70,12 +70,20 @@ pub struct Limits {
     pub logged_ops: usize,
     /// The least time between two snapshots that nothing forces.
     pub snapshot_interval: Duration,
+    /// An op that makes so many bytes on a device runs again only when those before it have.
+    pub paced_bytes: usize,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        let snapshot_interval = Duration::from_secs(1);
-        Self { session_ops: 1024, window_micros: 30_000, logged_ops: 16_384, snapshot_interval }
+        let (snapshot_interval, paced_bytes) = (Duration::from_secs(1), 1 << 20);
+        Self {
+            session_ops: 1024,
+            window_micros: 30_000,
+            logged_ops: 16_384,
+            snapshot_interval,
+            paced_bytes,
+        }
     }
 }
 

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import wait
 from pathlib import Path
 from typing import Any
 
@@ -121,7 +122,10 @@ def _examine(report: Report, folder: str | None, timeout: float, is_own: bool) -
         ),
         ("network", cluster.check_network, f"Open all ports between the workers. {logs}\n{nccl}"),
     ]
-    return all(_attempt(report, *step, timeout) for step in steps)
+    has_ended = all(_attempt(report, *step, timeout) for step in steps)
+    # The folder may be what hangs.
+    wait([_threads.submit("doctor", lambda: cluster.remove_probe(shared))], timeout=2)
+    return has_ended
 
 
 def _attempt(
@@ -133,7 +137,8 @@ def _attempt(
         error = outcome.exception(min(timeout, threading.TIMEOUT_MAX))
     except TimeoutError:
         detail = f"no answer in {timeout:g} s (--timeout)"
-        report.add([Finding(Verdict.FAILED, check, detail, advice)])
+        stacks = "`byway stacks` names a worker that is frozen or stuck."
+        report.add([Finding(Verdict.FAILED, check, detail, f"{stacks}\n{advice}")])
         return False
     if error is not None:
         report.add([Finding(Verdict.FAILED, check, str(error), advice)])

@@ -19,6 +19,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from byway._doctor import machine
 from byway._doctor.report import Finding, Verdict, merged, name
 
+_PROBE = f"byway-doctor-{uuid.uuid4().hex}"
+
 _SURVEY_BYTES = 16 << 10
 _PROBE_BYTES = 16 << 20
 
@@ -46,7 +48,7 @@ def check_devices() -> Iterator[Finding]:
 
 def check_workers(folder: Path | None, with_limits: bool) -> Iterator[Finding]:
     """Has each worker look at its own machine."""
-    probe = None if folder is None else folder / f"byway-doctor-{uuid.uuid4().hex}"
+    probe = None if folder is None else folder / _PROBE
     if probe is not None:
         try:
             probe.mkdir()
@@ -59,8 +61,7 @@ def check_workers(folder: Path | None, with_limits: bool) -> Iterator[Finding]:
         surveys = _survey_all(probe, with_limits)
         written = [] if probe is None else os.listdir(probe)
     finally:
-        if probe is not None:
-            shutil.rmtree(probe, ignore_errors=True)
+        remove_probe(folder)
     own, findings = machine.versions(), {}
     for worker, (theirs, rows) in enumerate(surveys):
         found = [Finding(Verdict(verdict), *rest) for verdict, *rest in rows]
@@ -74,6 +75,11 @@ def check_workers(folder: Path | None, with_limits: bool) -> Iterator[Finding]:
             found.append(Finding(Verdict.FAILED, "shared folder", detail, advice))
         findings[worker] = found
     yield from merged(findings)
+
+
+def remove_probe(folder: Path | None) -> None:
+    if folder is not None:
+        shutil.rmtree(folder / _PROBE, ignore_errors=True)
 
 
 def check_network() -> Iterator[Finding]:

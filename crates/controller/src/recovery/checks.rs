@@ -3,6 +3,9 @@
 //! A small download, or a launch whose callbacks have run, is a *check* when it runs again. An op
 //! that would show the script something new, or write it, waits at the *gate* until all checks
 //! before it have passed.
+//!
+//! An op that makes large arrays again waits there for all repeats before it. The script may have
+//! waited between those ops, and they may not fit the workers' memory side by side.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -54,7 +57,8 @@ impl Gate {
     }
 
     fn is_open_for(&self, entry: OpId) -> bool {
-        self.checks.first().is_none_or(|&check| check >= entry)
+        let ahead = if self.repeats.contains(&entry) { &self.repeats } else { &self.checks };
+        ahead.first().is_none_or(|&first| first >= entry)
     }
 }
 
@@ -84,18 +88,19 @@ impl Controller {
             return false;
         };
         let entry = own.log.find(id).expect("it is logged");
-        let must_wait = !entry.has_finished
-            && match kind {
-                Kind::Launch { program, .. } => {
-                    let program = &self.programs[program].program;
-                    program.callbacks.is_some()
-                        || program.signature.has_side_effects
-                        || is_suspect(entry)
-                }
-                // The check may be a launch whose callback is making this very request.
-                Kind::Download | Kind::Feature { .. } => !self.is_in_callback(session),
-                _ => false,
-            };
+        let bytes = || entry.outputs.iter().map(|output| output.spec.bytes()).sum::<usize>();
+        let must_wait = match kind {
+            _ if entry.has_finished => bytes() >= self.config.limits.paced_bytes,
+            Kind::Launch { program, .. } => {
+                let program = &self.programs[program].program;
+                program.callbacks.is_some()
+                    || program.signature.has_side_effects
+                    || is_suspect(entry)
+            }
+            // The check may be a launch whose callback is making this very request.
+            Kind::Download | Kind::Feature { .. } => !self.is_in_callback(session),
+            _ => false,
+        };
         if must_wait {
             self.own(session).gate.waiting.insert(id, op);
             self.recovery.must_review = true;
@@ -107,7 +112,8 @@ impl Controller {
     pub(super) fn leave_gate(&mut self, session: SessionId, id: OpId) {
         let gate = &mut self.own(session).gate;
         if !gate.is_idle() {
-            let has_news = gate.checks.remove(&id) | (gate.repeats.remove(&id) && gate.is_idle());
+            let has_news = gate.checks.remove(&id)
+                | (gate.repeats.remove(&id) && (gate.is_idle() || !gate.waiting.is_empty()));
             self.recovery.must_review |= has_news;
         }
     }

@@ -201,6 +201,9 @@ impl Controller {
         domains.retain(|own| !own.is_empty());
         let (buddies, mut missing) = (Buddies::new(domains, self.workers.len()), Vec::new());
         let is_paused = self.recoveries[&session].pause.is_some();
+        // A snapshot that was never meant for the controller may not fit there.
+        let expects_peer =
+            self.workers.len() > 1 && self.topology().workers().any(|w| self.awaits(w));
         // Each op takes an id, so no two write the same file.
         let new_file = self.is_storing().then_some(Holder::Storage(self.last_id));
         for &id in ids {
@@ -226,7 +229,7 @@ impl Controller {
                     let has_file = !files.is_empty() && (is_paused || workers.is_empty());
                     let is_of_use = |buddy: &Holder| match *buddy {
                         Holder::Worker(buddy) => !self.is_stored_for(buddy),
-                        _ => !has_file && new_file.is_none(),
+                        _ => !has_file && new_file.is_none() && !expects_peer,
                     };
                     let buddy = buddies.of[worker.index()].map(|(_, buddy)| buddy);
                     wanted.extend(buddy.filter(is_of_use));

@@ -232,7 +232,9 @@ impl Controller {
     /// Pauses the sessions that hold a shard which is gone.
     pub(crate) fn note_lost_arrays(&mut self, loss: &Error) {
         for session in Vec::from_iter(self.recoveries.keys().copied()) {
-            self.own(session).snapshots.needs_repair = true;
+            let own = self.own(session);
+            own.snapshots.needs_repair = true;
+            own.pause.iter_mut().for_each(Pause::plan_again);
             let is_lost = |(buffer, shard)| {
                 self.buffers.error(buffer, shard, self.topology()).is_some_and(|e| e.is_recoverable)
             };

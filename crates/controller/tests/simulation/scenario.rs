@@ -181,6 +181,7 @@ pub fn draw_config(rng: &mut Rng, defect: Option<Defect>) -> Config {
         limits: Limits {
             session_ops: [2, 8, 1024][rng.usize(..3)],
             window_micros: [100, 30_000, 30_000][rng.usize(..3)],
+            paced_bytes: [1, 1 << 20][rng.usize(..2)],
             logged_ops: [8, 24, AMPLE_LOG][rng.usize(..6).min(2)],
             snapshot_interval: Duration::from_millis([16, 40, 160][rng.usize(..3)]),
         },
