@@ -19,6 +19,11 @@ pub struct Suspects {
 }
 
 impl Suspects {
+    /// Whether this worker's report of an op's failure is being held.
+    pub fn has_report(&self, worker: WorkerId, op: OpId) -> bool {
+        self.reports.iter().any(|(from, id, _)| (*from, *id) == (worker, op))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.reports.is_empty() && self.probes.is_empty()
     }

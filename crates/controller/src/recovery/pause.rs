@@ -211,7 +211,8 @@ impl Controller {
     pub(crate) fn charge_loss(&mut self, worker: WorkerId, loss: &Error) {
         let suspects = self.select_ops(|op| op.silent_workers().any(|silent| silent == worker));
         for id in suspects.into_iter().rev() {
-            let is_sound = self.ops.live.get(&id).is_some_and(|op| op.error.is_none());
+            let is_sound = self.ops.live.get(&id).is_some_and(|op| op.error.is_none())
+                && !self.suspects.has_report(worker, id);
             let Some(entry) = self.live_entry(id).filter(|_| is_sound) else { continue };
             entry.losses += 1;
             let (label, losses) = (&entry.label, entry.losses);

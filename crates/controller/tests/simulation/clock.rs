@@ -3,7 +3,7 @@
 //! The controller counts heartbeats, and this module measures time. At each tenth of the timeout,
 //! exactly those workers must be lost that have been silent for more than the timeout.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use byway_controller::Event;
 use byway_protocol::{Report, WorkerId};
@@ -83,6 +83,11 @@ impl World {
             self.next_beat += HEARTBEAT_INTERVAL;
             self.hear_spares();
             self.poll();
+            // A spare that has just been given a slot came before this beat, which counts against it.
+            for process in self.slots.iter_mut().flatten() {
+                let heard = &mut process.heartbeats.last_heard;
+                *heard = (*heard).min(now - Duration::from_nanos(1));
+            }
             silent = self.silent_workers();
             self.allow_deadlines();
         }
