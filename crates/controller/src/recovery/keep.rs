@@ -254,7 +254,9 @@ impl Controller {
                 own.snapshots.note_job(is_safe, job.cost, mirroring);
             }
             Purpose::Results(entry) if is_safe => self.drop_upload(session, entry),
-            Purpose::Results(_) | Purpose::Repair => {}
+            Purpose::Results(_) => {}
+            // Trimming has passed over its buffers meanwhile.
+            Purpose::Repair => own.snapshots.has_garbage |= job.mirroring.is_some(),
         }
         self.recovery.must_review |= has_news;
         step.delays.into_iter().for_each(|op| self.count_down(op));

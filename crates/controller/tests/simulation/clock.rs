@@ -44,7 +44,7 @@ impl World {
             || self.waits_for_notice()
             || self.waits_for_counts()
             || self.spares.values().any(|spare| spare.health != Health::Running)
-            || (self.fabric.folder.has_failed_read && !self.fabric.folder.files.is_empty())
+            || self.waits_for_folder()
             || self.clients.iter().any(|client| self.waits_for_trim(client))
             || self.calls.oldest().is_some()
             || self.processes().any(|process| {
@@ -97,6 +97,15 @@ impl World {
             self.check_spares();
         }
         true
+    }
+
+    fn waits_for_folder(&self) -> bool {
+        // The files stay for as long as a worker has notice.
+        let has_notice = self.processes().any(|process| process.notice.since.is_some());
+        let folder = &self.fabric.folder;
+        folder.has_failed_read
+            && !folder.files.is_empty()
+            && !(has_notice && self.server.recovering.is_empty())
     }
 
     /// A log whose entries end after it has filled is looked at again on a timer.

@@ -79,7 +79,8 @@ impl World {
             || client.has_left_recovery
             || self.fabric.folder.rejected.contains(&session)
             || self.fabric.faulted.iter().any(|&op| self.server.model.session(op) == session)
-            || (self.is_unprotected(session) && self.config.recovery.memory < AMPLE_MEMORY)
+            || (self.is_unprotected(session)
+                && (self.config.recovery.memory < AMPLE_MEMORY || outages.has_evicted))
     }
 
     /// Checks a warning that a session has lost its protection.
@@ -217,6 +218,7 @@ impl Case<'_> {
         !(is_blamed && message.contains(" for worker "))
             || (config.recovery.mode == RecoveryMode::Exact && self.any(runs_once))
             || config.recovery.timeout.is_none()
+            || !self.client.is_open
             || !(outages.abandoned.is_empty() && outages.timed_out.is_empty())
             || clients.iter().any(|c| c.has_opted_out || self.world.is_unprotected(c.session))
     }
