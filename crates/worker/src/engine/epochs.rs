@@ -61,8 +61,20 @@ impl Epochs {
         programs.evacuate();
         table.all().iter().for_each(|buffer| buffer.evacuate());
         drop(old);
+        release_free_memory();
         tracing::debug!("entered epoch {epoch}");
         Ok(())
+    }
+}
+
+/// Each engine has threads of its own, which glibc spreads over all its arenas. Each arena would
+/// keep as much as it has ever held.
+#[allow(unsafe_code)]
+fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call touches only free memory, under the allocator's own locks.
+    unsafe {
+        libc::malloc_trim(0);
     }
 }
 
