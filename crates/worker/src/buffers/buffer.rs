@@ -7,7 +7,8 @@
 //!
 //! XLA never overwrites memory that it has adopted, so bytes that are donated move into its own.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -188,9 +189,14 @@ impl Buffer {
         }
     }
 
-    /// Whether someone reads the memory that a launch would overwrite if it were donated.
-    pub fn is_pinned(&self) -> bool {
-        Arc::strong_count(&self.pin) > 1 && !self.has_bytes()
+    /// Whether it has more holders than the caller's `own`, or someone reads the memory that a launch
+    /// would overwrite if it were donated.
+    pub fn is_shared(self: &Arc<Self>, own: usize) -> bool {
+        // A reader pins the memory and then lets go of the buffer. In the other order, both looks
+        // could miss it.
+        let has_holders = Arc::strong_count(self) > own;
+        fence(Acquire);
+        has_holders || Arc::strong_count(&self.pin) > 1 && !self.has_bytes()
     }
 
     pub fn mark_kept(&self) {
@@ -500,6 +506,42 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         if *self.charged.get_mut() {
             self.budget.subtract(&self.devices, self.cost);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use byway_array::{DType, Shape};
+    use byway_transport::Outbox;
+
+    use super::*;
+    use crate::buffers::shares::Shares;
+
+    /// Two threads race, so a fault shows only if they run side by side.
+    #[tokio::test]
+    async fn a_buffer_stays_shared_while_a_reader_trades_its_hold_for_a_pin() {
+        let shares = Shares::new(0, Outbox::new(tokio::io::sink()));
+        let budget = Arc::new(MemoryBudget::new(0..1, u64::MAX, None, shares));
+        let shape = Shape::new(vec![1]).unwrap();
+        let spec = ShardSpec { dtype: DType::U8, shape, memory: MemoryKind::Device };
+        let port = Arc::new(ShardLayout { spec, layout: None });
+        let new = |_| Buffer::new(Arc::new([]), port.clone(), budget.clone());
+        for _ in 0..500 {
+            let buffers = Vec::from_iter((0..500).map(new));
+            let holds = buffers.clone();
+            let reader = std::thread::spawn(move || {
+                Vec::from_iter(holds.into_iter().map(|buffer| {
+                    (0..20).for_each(|_| std::hint::spin_loop());
+                    buffer.pinned(Bytes::new())
+                }))
+            });
+            for buffer in &buffers {
+                while Arc::strong_count(buffer) > 1 {
+                    assert!(buffer.is_shared(1));
+                }
+            }
+            reader.join().unwrap();
         }
     }
 }

@@ -139,12 +139,10 @@ fn is_given_up(arg: &Input, budget: &MemoryBudget, needed: u64) -> bool {
 /// Whether the table, a task, another argument or a reader of its bytes holds one of its buffers,
 /// once the copies to the host that are due have been made. Blocks.
 fn is_shared(arg: &Input) -> bool {
-    let is_held =
-        |buffer: &Arc<Buffer>, own: usize| buffer.is_pinned() || Arc::strong_count(buffer) > own;
     let is_shared = || match &arg.0 {
-        Picks::Whole(buffer) => is_held(buffer, 1),
+        Picks::Whole(buffer) => buffer.is_shared(1),
         Picks::Some(picks) => picks.iter().any(|(buffer, _)| {
-            is_held(buffer, picks.iter().filter(|pick| Arc::ptr_eq(&pick.0, buffer)).count())
+            buffer.is_shared(picks.iter().filter(|pick| Arc::ptr_eq(&pick.0, buffer)).count())
         }),
     };
     is_shared() && {
