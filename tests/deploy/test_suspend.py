@@ -1,5 +1,6 @@
 """`--snapshot-dir`: all workers leave after a notice, and the scripts wait for others."""
 
+import contextlib
 import resource
 import signal
 import stat
@@ -10,6 +11,11 @@ from harness import BYWAY, eventually, run
 from spot_machines import machines, preempt, shares
 
 TIMEOUT = 0.5
+
+
+def count_large(files):
+    with contextlib.suppress(FileNotFoundError):
+        return sum(file.stat().st_size > 1000 for file in files)
 
 
 def test_scripts_wait_for_new_workers_and_never_use_a_damaged_snapshot(tmp_path):
@@ -41,8 +47,9 @@ def test_scripts_wait_for_new_workers_and_never_use_a_damaged_snapshot(tmp_path)
 
         preempt(*workers)
         spot.wait_for_all_clients("is_suspended")
-        # The files of the older snapshots go in the background. Each script holds three arrays.
-        eventually(lambda: len(shares(folder)) == 2 * (2 + 2 + 1))
+        # The files of the older snapshots go in the background. Each script holds two large arrays
+        # of two shares, and a number of scalars that depends on where it was stopped.
+        eventually(lambda: count_large(shares(folder)) == 2 * (2 + 2))
         damaged = max(shares(folder), key=lambda file: file.stat().st_size)
         contents = bytearray(damaged.read_bytes())
         contents[-1] ^= 1
