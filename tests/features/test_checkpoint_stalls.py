@@ -11,13 +11,13 @@ import orbax.checkpoint as ocp
 import pytest
 import tensorstore as ts
 from checkpoint_trees import colocated_handler, restore, save
-from harness import ROOT, eventually, run
+from harness import eventually
 from jax.errors import JaxRuntimeError
 from jax.experimental.array_serialization import serialization
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from pathwaysutils.persistence import helper
-from plugins import simulated_gpus
+from stalled_storage import stalling_cluster
 
 # Each shard is 40 MiB, so no device has room for a second copy.
 SHAPE = (4, 10 << 20)
@@ -25,11 +25,7 @@ SHAPE = (4, 10 << 20)
 
 @pytest.fixture(scope="module")
 def stalls(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stalls")
-    source = ROOT / "tests/support/stalled_storage.c"
-    run(["cc", "-shared", "-fPIC", "-o", folder / "stalls.so", source])
-    variables = {"LD_PRELOAD": str(folder / "stalls.so"), "STALLS": str(folder)}
-    with byway.start(workers=2, platform="cuda", worker_env=simulated_gpus(folder) | variables):
+    with stalling_cluster(tmp_path_factory.mktemp("stalls")) as folder:
         yield folder
 
 

@@ -5,7 +5,6 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import byway
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,21 +14,16 @@ from byway import calibration, safetensors
 from byway.collectives import all_reduce
 from byway.data import WorkerIterator
 from checkpoint_trees import restore, save
-from harness import BYWAY, ROOT, eventually, run
+from harness import BYWAY, eventually, run
 from losses import await_snapshot, kill, on, recovery, settle, workers
-from plugins import simulated_gpus
+from stalled_storage import stalling_cluster
 
 VALUES = np.arange(4096, dtype=np.float32).reshape(4, -1)
 
 
 @pytest.fixture(scope="module")
 def stalls(tmp_path_factory):
-    """Two workers with simulated GPUs, whose saves stall while this folder has certain files."""
-    folder = tmp_path_factory.mktemp("stalls")
-    source = ROOT / "tests/support/stalled_storage.c"
-    run(["cc", "-shared", "-fPIC", "-o", folder / "stalls.so", source])
-    variables = {"LD_PRELOAD": str(folder / "stalls.so"), "STALLS": str(folder)}
-    with byway.start(workers=2, platform="cuda", worker_env=simulated_gpus(folder) | variables):
+    with stalling_cluster(tmp_path_factory.mktemp("stalls")) as folder:
         yield folder
 
 
