@@ -254,9 +254,13 @@ def test_a_client_that_runs_ahead_is_slowed(cluster):
     for number in range(300):
         x = heavy(x, batch)
         if number % 20 == 0:
-            longest = max(longest, cluster.status()["clients"][0]["queued"])
+            status = cluster.status()
+            # The worker is sent 30 ms of work, which is more launches on a faster machine.
+            held_back = status["clients"][0]["queued"] - status["workers"][0]["queued"]
+            longest = max(longest, held_back)
     # Unchecked, the batches would be five times the worker's budget.
     x.block_until_ready()
+    # An upload and a launch for each of the batches that fit the client's 256 MiB and its socket.
     assert longest <= 2 * 66
 
 
