@@ -71,6 +71,17 @@ pub fn keep_freed_memory() {
     }
 }
 
+/// Has glibc keep one arena for each core, and not eight. Each loss gives a worker new threads, which
+/// would spread over all arenas, and each arena keeps about as much as it has ever held.
+pub fn limit_arenas() {
+    #[cfg(target_env = "gnu")]
+    if std::env::var_os("MALLOC_ARENA_MAX").is_none() {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        // SAFETY: the call only changes one of the allocator's numbers, under its own lock.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, cores.max(4) as i32) };
+    }
+}
+
 /// Gloo takes a socket for each pair of devices, which soon passes the usual soft limit.
 pub fn raise_file_limit() {
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {

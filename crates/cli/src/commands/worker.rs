@@ -13,7 +13,7 @@ use crate::flags::cluster::MAX_DEVICES;
 use crate::flags::seconds;
 use crate::flags::share::Share;
 use crate::host::Host;
-use crate::process::block_on;
+use crate::process::{block_on, limit_arenas};
 use crate::supervise::log_forwarder::{self, LogForwarder};
 use crate::supervise::preemption::Grace;
 use crate::supervise::rejoin::{self, Joining};
@@ -67,6 +67,7 @@ pub struct WorkerArgs {
 /// `command` is what this process runs again if it loses its controller.
 pub fn main(args: WorkerArgs, command: &[OsString], host: &dyn Host) -> Result<i32> {
     args.tether.tie()?;
+    limit_arenas();
     let restart = rejoin::Restart::new(&host.python(), command);
     let credentials = args.joining.access.load()?;
     let forwarder = LogForwarder::start(&args.join, credentials.as_ref())?;

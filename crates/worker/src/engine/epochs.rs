@@ -67,8 +67,7 @@ impl Epochs {
     }
 }
 
-/// Each engine has threads of its own, which glibc spreads over all its arenas. Each arena would
-/// keep as much as it has ever held.
+/// Gives the system the free pages that earlier engines have left in glibc's arenas.
 #[allow(unsafe_code)]
 fn release_free_memory() {
     #[cfg(target_env = "gnu")]
