@@ -20,6 +20,11 @@ const COST_RATIO: u32 = 50;
 /// The cost is judged by the cheapest of so many snapshots, since a busy machine only adds to it.
 const REMEMBERED_COSTS: usize = 3;
 
+/// The nanoseconds that a byte is taken to cost beyond those of a remembered snapshot. The first
+/// number is low, so that a new state is soon measured. The second holds once that has happened, and
+/// only keeps one slow snapshot from putting off the next for long.
+const GUESSED_NANOS: (u64, u64) = (1, 4);
+
 /// After a snapshot has not fitted, the next is tried after this many of the least intervals. The
 /// pause doubles each time, up to the second number.
 const BACK_OFF: (u32, u32) = (10, 600);
@@ -103,10 +108,12 @@ impl Snapshots {
         self.under_way.iter_mut().for_each(|round| round.is_complete = false);
     }
 
-    /// Bytes that go beyond what has been measured are taken to cost a nanosecond each.
+    /// What a snapshot would cost that has so many bytes on the fullest device.
     fn estimate(&self, bytes: u64) -> Duration {
+        let is_measured = self.costs.iter().any(|&(measured, _)| measured >= bytes / 2);
+        let nanos = if is_measured { GUESSED_NANOS.1 } else { GUESSED_NANOS.0 };
         let scaled = |&(measured, cost): &(u64, Duration)| match bytes.checked_sub(measured) {
-            Some(more) => cost + Duration::from_nanos(more),
+            Some(more) => cost + Duration::from_nanos(more.saturating_mul(nanos)),
             None => cost.mul_f64(bytes as f64 / measured as f64),
         };
         self.costs.iter().map(scaled).min().expect("there is always one")
@@ -287,5 +294,20 @@ impl Controller {
             devices.iter().for_each(|&device| *by_device.entry(device).or_default() += bytes);
         }
         (by_device.values().copied().max().unwrap_or(0), by_device.values().sum())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_measured_cost_replaces_the_guess_unless_it_is_far_higher() {
+        let after = |seconds: Option<u64>| {
+            let (mut snapshots, bytes) = (Snapshots::new(Instant::now()), 1_000_000_000);
+            snapshots.costs.extend(seconds.map(|seconds| (bytes, Duration::from_secs(seconds))));
+            snapshots.estimate(bytes).as_secs()
+        };
+        assert_eq!([after(None), after(Some(2)), after(Some(60))], [1, 2, 4]);
     }
 }
