@@ -105,16 +105,25 @@ pub async fn run(
             Ok(Outcome::default())
         }
         SnapshotWork::Restore(shares) => {
-            let shards = |share: Option<Share>| match share {
-                Some(share) => Ok(budget.shares.find(share, |_| {})?.shards()),
-                None => Ok(Vec::new()),
-            };
-            Ok(Outcome {
-                outputs: shares.into_iter().map(shards).collect::<Result<_>>()?,
-                ..Outcome::default()
+            let find = |share: Option<Share>| share.map(|share| budget.shares.find(share, |_| {}));
+            let found: Result<Vec<_>> = shares.into_iter().map(|s| find(s).transpose()).collect();
+            blocking(move || {
+                let shards = |contents: Option<Contents>| {
+                    task.progress.step();
+                    contents.as_ref().map_or(Ok(Vec::new()), checked_shards)
+                };
+                let outputs = found?.into_iter().map(shards).collect::<Result<_>>()?;
+                Ok(Outcome { outputs, ..Outcome::default() })
             })
+            .await
         }
     }
+}
+
+/// A share may have lain in memory for hours, and may be the very memory that launches read. Blocks.
+fn checked_shards(contents: &Contents) -> Result<Vec<Bytes>> {
+    let is_intact = contents.pieces.iter().all(|(wanted, piece)| digest(piece) == *wanted);
+    is_intact.then(|| contents.shards()).ok_or_else(damaged)
 }
 
 /// An input that has failed is passed over, since its error is all that is left of it.
@@ -261,5 +270,20 @@ impl Channel<'_> {
 
     fn chunk(&self, piece: u32, number: u32) -> ShareChunk {
         ShareChunk { session: self.task.session, share: self.copy.share, piece, number }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_share_whose_memory_has_changed_is_not_restored() {
+        let holding = |piece: &'static [u8]| {
+            let pieces = vec![(digest(b"kept"), Bytes::from_static(piece))];
+            checked_shards(&Contents { pieces, order: vec![0, 0], twin: None })
+        };
+        assert_eq!(holding(b"kept").unwrap(), [&b"kept"[..]; 2]);
+        assert_eq!(holding(b"kelp"), Err(damaged()));
     }
 }
