@@ -134,10 +134,20 @@ def test_the_page_follows_a_drain_and_a_recovery(page):
     assert not errors
 
 
+def test_a_worker_that_waits_names_the_stalled_one(page):
+    with harness.byway_up(2, 1) as up:
+        status = up.status()
+        status["workers"][0]["waiting_for"], status["workers"][1]["stalled"] = [1], "it hangs"
+        page.route("**/status.json", lambda route: route.fulfill(json=status))
+        page.goto(up.target.replace("grpc", "http"))
+        expect(page.locator("#workers .state")).to_have_text(["waiting", "stalled"])
+        expect(page.locator("#workers tr").first).to_contain_text("waiting for worker 1")
+
+
 def test_names_stay_text(page):
     with harness.byway_up(1, 1) as up:
         status = up.status()
-        named = {"host": MARKUP, "running": MARKUP, "stalled": MARKUP, "notice": MARKUP}
+        named = dict.fromkeys(["host", "running", "stalled", "straggling", "notice"], MARKUP)
         status["workers"][0].update(named)
         status["errors"] = [{"time": 0, "count": 1, "message": MARKUP}]
         status["timeline"] = [{"time": 0, "kind": "loss", "message": MARKUP}]

@@ -94,12 +94,20 @@ function fill(id, rows, whenEmpty) {
   });
 }
 
+function stateOf(worker) {
+  if (worker.stalled) return "stalled";
+  if (worker.notice) return "draining";
+  return worker.waiting_for.length ? "waiting" : worker.state;
+}
+
 function workerRow(worker, index) {
   const devices = worker.device_ids;
   const busy = rates((status) => status.workers[index].busy_seconds);
   const memory = levels((status) => status.workers[index].bytes_in_use);
-  const state = worker.stalled ? "stalled" : worker.notice ? "draining" : worker.state;
-  const notes = [worker.stalled, worker.notice].filter(Boolean);
+  const state = stateOf(worker);
+  const awaited = worker.waiting_for.map((id) => `worker ${id}`).join(", ");
+  const waiting = awaited && `waiting for ${awaited}`;
+  const notes = [worker.stalled, waiting, worker.straggling, worker.notice].filter(Boolean);
   const limit = worker.bytes_limit ? ` of ${size(worker.bytes_limit)}` : "";
   return [
     worker.id,
