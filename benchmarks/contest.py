@@ -43,10 +43,13 @@ class Contestant:
 
     def run(self, work: str, count: int, timeout: float = REPLY_TIMEOUT) -> Round:
         """Have the program do `work`, `count` times over."""
+        self.send([work, count])
+        return Round(*self.receive(f"running {work}", timeout))
+
+    def send(self, request: object) -> None:
         # A program that has ended is reported by `receive`, along with its last words.
         with suppress(BrokenPipeError):
-            self._requests.write(json.dumps([work, count]).encode() + b"\n")
-        return Round(*self.receive(f"running {work}", timeout))
+            self._requests.write(json.dumps(request).encode() + b"\n")
 
     def receive(self, doing: str, timeout: float = REPLY_TIMEOUT) -> Any:
         """Wait for the next reply. `doing` goes into the error if none comes."""

@@ -18,7 +18,8 @@ from benchmarks.contest import (
     alternate,
     per_operation,
 )
-from benchmarks.report import Pair, Row, rate_row
+from benchmarks.report import Row, rate_row
+from benchmarks.side_by_side import side_by_side
 from benchmarks.usage import MIB
 
 # How many snapshots the one long run of distilgpt2 holds.
@@ -26,8 +27,6 @@ GPT2_SNAPSHOTS = 3
 
 DEMO_STEPS = 200
 CHAINED_CALLS = 40_000
-# The steps of distilgpt2 without recovery, for each snapshot of the run with it.
-GPT2_STEPS = 8
 
 STATE_MIB = (1024, 102)
 # A sharded state is held by its own worker and by a mirror, and twice that during a snapshot.
@@ -75,22 +74,21 @@ def alternating(
 
 
 def distilgpt2(snapshots: int) -> Row:
-    """Its snapshots are far apart, and would fall due while the other side has its turn.
-
-    So there is one run that ends with a snapshot, between two runs without recovery.
-    """
-    with launch.byway("recovery", workers=2, devices=1, flags=launch.RECOVERY_OFF) as off:
-        off.run("distilgpt2", 2)
-        before = off.run("distilgpt2", snapshots * GPT2_STEPS)
-        with launch.byway("recovery", workers=2, devices=1) as on:
-            on.run("distilgpt2", 2)
+    """Its snapshots are a minute apart, and would fall due while the other side has its turn."""
+    with (
+        launch.byway("recovery", workers=2, devices=1) as on,
+        launch.byway("recovery", workers=2, devices=1, flags=launch.RECOVERY_OFF) as off,
+    ):
+        for contestant in off, on:
+            contestant.run("distilgpt2", 2)
+        with side_by_side(on, off):
+            off.send(["distilgpt2_until_stopped", 0])
             ours = on.run("distilgpt2_until", snapshots, timeout=snapshots * REPLY_TIMEOUT)
-        after = off.run("distilgpt2", snapshots * GPT2_STEPS)
-    steps = len(ours.value)
-    times: list[Pair] = []
-    for theirs in before, after:
-        check_same("distilgpt2", ours.value[: len(theirs.value)], theirs.value[:steps])
-        times.append((ours.seconds / steps, theirs.seconds / len(theirs.value)))
+            off.send("stop")
+            theirs = Round(*off.receive("running distilgpt2"))
+    steps, their_steps = len(ours.value), len(theirs.value)
+    check_same("distilgpt2", ours.value[:their_steps], theirs.value[:steps])
+    times = [(ours.seconds / steps, theirs.seconds / their_steps)]
     title = f"distilgpt2 fine-tuning step, over {plural(snapshots)} in {ours.seconds:.0f} s"
     return rate_row(title, off.name, times, at_least=0.97)
 

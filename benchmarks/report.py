@@ -50,11 +50,13 @@ def format_table(rows: Sequence[Row]) -> str:
 
 
 def _spread(ratios: Sequence[float]) -> str:
+    if len(ratios) == 1:
+        return f"{ratios[0]:.3f}"
     return f"{median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
 def _rate(per_second: float) -> str:
-    return f"{per_second:,.0f}/s" if per_second >= 100 else f"{per_second:.1f}/s"
+    return f"{per_second:,.0f}/s" if per_second >= 100 else f"{per_second:#.3g}/s"
 
 
 def _duration(seconds: float) -> str:

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks import usage
 from benchmarks.programs import calls, memory, models
-from benchmarks.programs.serve import serve
+from benchmarks.programs.serve import serve, until_stopped
 
 # More steps than the script runs ahead, so that a pause lies among them.
 STEPS_AFTER_KILL = 10
@@ -50,6 +50,11 @@ def until_snapshots[T](items: Iterable[T], count: int) -> Iterator[T]:
 def distilgpt2_until(snapshots: int) -> tuple[float, list[float]]:
     model = models.distilgpt2()
     return model.train(until_snapshots(model.batches(), snapshots))
+
+
+def distilgpt2_until_stopped(_: int) -> tuple[float, list[float]]:
+    model = models.distilgpt2()
+    return model.train(until_stopped(model.batches()))
 
 
 def hold(mebibytes: int, steps: Iterable[None]) -> tuple[float, dict[str, int]]:
@@ -151,6 +156,7 @@ if __name__ == "__main__":
         demo=lambda steps: models.demo().steps(steps),
         distilgpt2=lambda steps: models.distilgpt2().steps(steps),
         distilgpt2_until=distilgpt2_until,
+        distilgpt2_until_stopped=distilgpt2_until_stopped,
         hold=lambda mebibytes: hold(mebibytes, repeat(None, 2)),
         # The second snapshot is taken while the first is still held.
         hold_over_snapshots=lambda mebibytes: hold(mebibytes, until_snapshots(repeat(None), 2)),

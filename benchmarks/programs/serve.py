@@ -2,9 +2,11 @@
 
 import json
 import os
+import select
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
 from typing import Any, Self
 
 # Takes a count, and returns the seconds that the work took and a value that shows it was done.
@@ -34,6 +36,12 @@ def serve(**works: Work) -> None:
     for line in sys.stdin:
         name, count = json.loads(line)
         _reply(works[name](count))
+
+
+def until_stopped[T](items: Iterable[T]) -> Iterator[T]:
+    """The items, until another line comes on stdin."""
+    yield from takewhile(lambda _: not select.select([sys.stdin], [], [], 0)[0], items)
+    sys.stdin.readline()
 
 
 def _reply(value: object) -> None:
