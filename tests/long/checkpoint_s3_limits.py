@@ -26,11 +26,7 @@ def server(tmp_path_factory):
         yield server
 
 
-@pytest.fixture
-def store(server):
-    yield server
-    server.observe = lambda _: None
-    server.objects.clear()
+store = stores.store
 
 
 def tensors(count):

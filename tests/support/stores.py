@@ -60,5 +60,13 @@ def seaweedfs(folder, bucket, flags=()):
             server.kill()
 
 
+@pytest.fixture
+def store(server):
+    """The simulated S3 of a module's fixture `server`, which is emptied after the test."""
+    yield server
+    server.observe = lambda _: None
+    server.objects.clear()
+
+
 def sharding(*spec):
     return NamedSharding(Mesh(np.array(jax.devices()), ("x",)), P(*spec))

@@ -34,11 +34,7 @@ credential_process = cat {home}/keys
             yield server
 
 
-@pytest.fixture
-def store(server):
-    yield server
-    server.observe = lambda _: None
-    server.objects.clear()
+store = stores.store
 
 
 def tree(step):
