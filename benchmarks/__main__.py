@@ -20,6 +20,7 @@ from benchmarks import (
     startup,
     training,
     transfers,
+    trees,
 )
 from benchmarks.contest import BenchmarkError
 from benchmarks.report import Row, format_table
@@ -32,6 +33,7 @@ TOPICS: dict[str, Callable[[int], Iterator[Row]]] = {
     "recovery": recovery.run,
     "accelerator": accelerator.run,
     "transfers": transfers.run,
+    "trees": trees.run,
     "idle": idle.run,
     "scale": scale.run,
     "sizes": sizes.run,

@@ -23,7 +23,10 @@ def run(pairs: int) -> Iterator[Row]:
 
         with launch.do_nothing("calls") as idle:
             times = race(byway, idle, "chain", CHAINED_CALLS, pairs, [CHAINED_CALLS] * 4, [1] * 4)
-            yield rate_row("Chained jit(x + 1)", idle.name, times, at_least=0.75)
+            yield rate_row("Chained jit(x + 1)", idle.name, times, at_least=0.9)
+
+            times = race(byway, idle, "round_trip", ROUND_TRIPS, pairs, fetched_total, ROUND_TRIPS)
+            yield time_row("One call, fetching its value", idle.name, times, at_most=1.3)
 
         with launch.native("calls") as native:
             expected = [[WIDE_CALLS + index] * 4 for index in range(100)]

@@ -43,7 +43,7 @@ def script(pairs: int) -> Row:
     with launch.cluster(workers=1, devices=1) as cluster:
         rounds = alternate(
             lambda: rest(launch.connected("calls", cluster.address)),
-            lambda: rest(launch.do_nothing("calls")),
+            lambda: rest(launch.do_nothing("calls", is_stock=True)),
             pairs,
         )
     work, times = "CPU time of a script that sleeps for a second", per_operation(rounds, 1)

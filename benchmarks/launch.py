@@ -48,8 +48,12 @@ def connected(program: str, address: str) -> AbstractContextManager[Contestant]:
 
 
 @contextmanager
-def do_nothing(program: str) -> Iterator[Contestant]:
-    """Start `program` with the stock client, on a server that answers at once."""
+def do_nothing(program: str, *, is_stock: bool = False) -> Iterator[Contestant]:
+    """Start `program` on a server that answers at once.
+
+    Unless the client `is_stock`, its flusher sleeps as long as under byway.
+    """
+    command = _python(program) if is_stock else [*_python("with_slack"), program]
     with background([idle_binary("idle-server")]) as server:
         env = {
             "JAX_PLATFORMS": "proxy",
@@ -57,13 +61,13 @@ def do_nothing(program: str) -> Iterator[Contestant]:
             "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS": "true",
             "no_grpc_proxy": "127.0.0.1",
         }
-        with start("do-nothing server", _python(program), env, Restless) as contestant:
+        with start("do-nothing server", command, env, Restless) as contestant:
             yield contestant
 
 
-def native(program: str) -> AbstractContextManager[Contestant]:
-    """Start `program` on one native CPU device."""
-    return start("native JAX", _python(program), ON_CPU)
+def native(program: str, devices: int = 1) -> AbstractContextManager[Contestant]:
+    """Start `program` on native CPU devices."""
+    return start("native JAX", _python(program), ON_CPU | {"JAX_NUM_CPU_DEVICES": str(devices)})
 
 
 def multi_controller(program: str, processes: int) -> AbstractContextManager[Contestant]:

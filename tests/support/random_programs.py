@@ -16,6 +16,7 @@ import sys
 import threading
 import time
 import warnings
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -239,6 +240,33 @@ def observe(seed):
     return program.seen
 
 
+def move_tree(seed):
+    """Moves many small arrays in and out together, some of them with equal shardings."""
+    rng, leaves, shardings = random.Random(seed), [], []
+    places = [Program(rng.getrandbits(32)) for _ in range(2)]
+    places = [(place.shape, rng.choice([None, *[place.sharding()] * 4])) for place in places]
+    with jax.enable_x64(rng.random() < 0.6):
+        for _ in range(40):
+            leaf, (shape, sharding) = Program(rng.getrandbits(32)), rng.choice(places)
+            leaf.shape = shape + rng.choice([(), (), (), (3,), (0,), (2, 700)])
+            leaf.fill(source := leaf.source())
+            leaves.append(source if leaf.shape else rng.choice([source, source[()], 1.5, 7]))
+            shardings.append(sharding)
+        tree = jax.device_put(leaves, shardings)
+        seen = [[repr(jax.typeof(x)), x.committed] for x in tree]
+        seen += [
+            [shard.device.id, digest(shard.data)] for x in tree for shard in x.addressable_shards
+        ]
+        fresh = [jax.device_put(leaves, shardings), []]
+        for place in dict.fromkeys(shardings):
+            fresh[1] += same([x for x, own in zip(tree, shardings, strict=True) if own is place])
+    return seen + [[digest(x), x.flags.writeable] for x in jax.tree.leaves(jax.device_get(fresh))]
+
+
+def digest(value):
+    return zlib.crc32(json.dumps(describe(value)).encode())
+
+
 def preempt():
     """The steps at which JAX and Orbax report a notice that has come before the first."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -289,6 +317,8 @@ def main(folder, first, last):
     print(json.dumps(["fork", fork()]), flush=True)
     for seed in range(int(first), int(last)):
         print(json.dumps([seed, observe(seed)]), flush=True)
+    for seed in range(int(first), int(last), 12):
+        print(json.dumps([f"tree {seed}", move_tree(seed)]), flush=True)
     leave_work(folder)
 
 

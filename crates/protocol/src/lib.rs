@@ -49,8 +49,8 @@ pub use status::{
     TimelineEvent, TraceStatus, WorkerState, WorkerStatus,
 };
 pub use task::{
-    Build, CHUNK_BYTES, HASH, HashTask, INLINE_BYTES, NewBuffer, Origin, OutgoingPiece, Part,
-    ShardRef, Shards, Task, Work,
+    Build, CHUNK_BYTES, HASH, HashTask, INLINE_BYTES, NewBuffer, Origin, OutgoingPiece, PACKING,
+    PackingTask, Part, ShardRef, Shards, Task, Work,
 };
 pub use team::{Lead, Members, Shared};
 

@@ -172,3 +172,15 @@ pub struct HashTask {
     /// This worker's shards to hash, each with its place in the array.
     pub shards: Vec<(DeviceId, Region)>,
 }
+
+/// The feature that packs small arrays into one, and unpacks them.
+pub const PACKING: &str = "packing";
+
+/// The body of a task of [`PACKING`].
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum PackingTask {
+    /// On each device, joins the shards of all inputs into that of the one output.
+    Pack,
+    /// On each device, cuts the shard of the one input into those of all outputs.
+    Unpack,
+}

@@ -49,6 +49,7 @@ impl byway_cli::Host for Interpreter {
             .insert(byway_profile::FEATURE, Arc::new(byway_profile::Capture::new(profile::Xla)));
         features.insert(byway_protocol::STACKS, Arc::new(stacks::Stacks::new()?));
         features.insert(byway_protocol::HASH, Arc::new(byway_worker::Hasher));
+        features.insert(byway_protocol::PACKING, Arc::new(byway_worker::Packing(platform.clone())));
         features.insert(Reduction::NAME, Arc::new(Reduction::new(platform.clone())));
         features.insert(byway_worker::CHECKPOINT, Arc::new(byway_worker::Checkpoints::default()));
         Ok((platform, features))

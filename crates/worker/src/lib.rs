@@ -25,6 +25,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use crate::dispatch::Worker;
+use crate::engine::on_host_thread;
 use crate::tasks::host_io::Chunk;
 
 pub use buffers::table::Input;
@@ -33,6 +34,7 @@ pub use engine::rendezvous::Rendezvous;
 pub use engine::{Engine, EngineObject, NewShard, Platform, Setup, ShardPiece, Started, gloo};
 pub use features::checkpoint::{CHECKPOINT, Checkpoints};
 pub use features::hash::Hasher;
+pub use features::packing::Packing;
 pub use features::reduction::Reduction;
 pub use features::{Context, Feature, Features, Outcome, Output, Sinks};
 pub use tasks::progress::TaskProgress;

@@ -239,6 +239,7 @@ PATCHES = (
         after=_SERIALIZER,
     ),
     Patch("downloads", {_ARRAY + "ArrayImpl._value.fget": None, _ARRAY + "Shard.__init__": None}),
+    Patch("packing", {"jax._src.api:device_get": None, _PXLA + "_shard_np_array": None}),
     Patch(
         "pathwaysutils",
         {"pathwaysutils.profiling:monkey_patch_jax": "pathwaysutils._initialize:initialize"},

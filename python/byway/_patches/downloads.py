@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from byway._patches import backend
+from byway._patches import backend, scalars
 
 _NOTICE_BYTES = 1 << 30
 
@@ -20,6 +20,8 @@ _pulled = 0
 
 def fget(stock: Callable[[Any], Any], self: Any) -> Any:
     """The getter of an array's value on the host."""
+    if self._npy_value is None:
+        scalars.before_read(self)
     if self._npy_value is not None or _pulled > _NOTICE_BYTES:
         return stock(self)
     value = stock(self)

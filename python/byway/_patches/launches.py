@@ -1,9 +1,10 @@
 """The launches that go through Python: the first of each program, and all that have effects."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
-from byway._patches import backend, callbacks, pacing
+from byway._patches import backend, callbacks, pacing, scalars
 
 
 def call(stock: Callable[..., Any], self: Any, *args: Any) -> Any:
@@ -11,7 +12,7 @@ def call(stock: Callable[..., Any], self: Any, *args: Any) -> Any:
     if backend.address_of(client) is None:
         return stock(self, *args)
     pacing.before_launch(client)
-    if not self.has_host_callbacks:
-        return stock(self, *args)
-    with callbacks.launching(self):
-        return stock(self, *args)
+    with callbacks.launching(self) if self.has_host_callbacks else nullcontext():
+        results = stock(self, *args)
+    scalars.after_launch(results)
+    return results

@@ -16,7 +16,7 @@ from jax._src.lib import jax_jit
 from jaxlib import _jax
 
 from byway import _native
-from byway._patches import backend
+from byway._patches import backend, scalars
 
 # What the controller grants when it knows nothing of the programs to come.
 _FEWEST = 32
@@ -47,6 +47,7 @@ def install() -> None:
     def after_launch(function: Callable[..., Any], args: Any, kwargs: Any, results: Any) -> None:
         if (check := nan_check.value) is not None:
             check(function, args, kwargs, results)
+        scalars.after_launch(results)
         if _is_spent():
             leaves = jax.tree.leaves(results)
             _renew(backend.client_of(leaves[0].sharding) if leaves else backend.current())

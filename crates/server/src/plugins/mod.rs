@@ -5,6 +5,7 @@
 
 mod colocated;
 mod fence;
+mod packing;
 mod persistence;
 mod planner;
 mod profile;
@@ -13,9 +14,9 @@ mod reshard;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use byway_array::{DeviceId, DeviceList};
-use byway_ifrt::{Cluster, ColocatedProgram};
-use byway_protocol::{Code, Error, Result, SessionId};
+use byway_array::{DeviceId, DeviceList, MemoryKind, Shape, Sharding};
+use byway_ifrt::{Cluster, ColocatedProgram, tiling_from_hlo};
+use byway_protocol::{Code, Error, PackingTask, Result, SessionId};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -66,6 +67,8 @@ impl Plugins {
             "persistence_read_request" => {
                 self.committers.restore(persistence::single(parse(key, request)?))
             }
+            "pack_request" => packing::compile(PackingTask::Pack, parse(key, request)?),
+            "unpack_request" => packing::compile(PackingTask::Unpack, parse(key, request)?),
             "fence_request" => Ok(Box::new(fence::Fence)),
             "reshard_request" => reshard::compile(parse(key, request)?),
             _ => Err(Error::new(Code::Unimplemented, format!("byway has no plugin for {key:?}"))),
@@ -104,6 +107,23 @@ struct Devices {
 impl Devices {
     fn list(&self) -> Result<DeviceList> {
         Ok(DeviceList::new(self.device_ids.iter().copied().map(DeviceId).collect())?)
+    }
+}
+
+/// A sharding as pathwaysutils writes it.
+#[derive(Deserialize)]
+struct Place {
+    devices: Devices,
+    xla_hlo_sharding: String,
+    memory_kind: Option<String>,
+}
+
+impl Place {
+    fn sharding(&self, shape: &Shape) -> Result<Sharding> {
+        let devices = self.devices.list()?;
+        let memory = MemoryKind::from_name(self.memory_kind.as_deref().unwrap_or_default())?;
+        let tiling = tiling_from_hlo(&from_base64(&self.xla_hlo_sharding)?, shape, devices.len())?;
+        Ok(Sharding { devices, memory, tiling })
     }
 }
 

@@ -6,7 +6,7 @@ use byway_ifrt::tiling_from_hlo;
 use byway_protocol::{Error, Result};
 use serde::Deserialize;
 
-use super::{Context, Devices, FinalStep, Planner, from_base64};
+use super::{Context, FinalStep, Place, Planner, from_base64};
 
 #[derive(Deserialize)]
 pub struct Request {
@@ -14,13 +14,6 @@ pub struct Request {
     donate_input: bool,
     in_sharding: Vec<Place>,
     out_sharding: Vec<Place>,
-}
-
-#[derive(Deserialize)]
-struct Place {
-    devices: Devices,
-    xla_hlo_sharding: String,
-    memory_kind: Option<String>,
 }
 
 struct Reshard {

@@ -7,7 +7,7 @@ pub mod rendezvous;
 
 use std::any::Any;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use bytes::Bytes;
 use byway_array::{DeviceId, Region, ShardSpec};
@@ -15,7 +15,7 @@ use byway_protocol::{
     Compiled, DeviceInfo, Inspection, Program, Result, ShardLayout, Topology, WorkerId, XlaSource,
 };
 
-use crate::Uplink;
+use crate::{Uplink, blocking};
 
 /// An array, program or running launch, which only the engine that made it can use.
 pub type EngineObject = Arc<dyn Any + Send + Sync>;
@@ -52,6 +52,19 @@ pub trait Platform: Send + Sync {
 
     /// Really frees what dropped handles held.
     fn collect_garbage(&self);
+}
+
+/// Like [`blocking`], for work that calls engines often.
+pub(crate) async fn on_host_thread<T: Send + 'static>(
+    platform: Arc<dyn Platform>,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (sender, outcome) = mpsc::channel();
+    blocking(move || {
+        platform.host_thread(Box::new(move || drop(sender.send(work()))));
+        outcome.recv().expect("the platform runs the body")
+    })
+    .await
 }
 
 /// Where an engine stands in the cluster.

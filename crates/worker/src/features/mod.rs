@@ -2,6 +2,7 @@
 
 pub mod checkpoint;
 pub mod hash;
+pub mod packing;
 mod profile;
 pub mod reduction;
 

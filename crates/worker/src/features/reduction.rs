@@ -1,8 +1,8 @@
 //! The worker's half of `byway.collectives`: one task is its share of one pack.
 
 use std::mem::take;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
 
 use bytes::Bytes;
 use byway_array::DeviceId;
@@ -11,7 +11,7 @@ use byway_protocol::{Counters, Result, WorkerId, decode};
 use futures_util::future::BoxFuture;
 
 use crate::buffers::table::missing;
-use crate::{Context, Feature, Input, Outcome, Output, Platform, blocking};
+use crate::{Context, Feature, Input, Outcome, Output, Platform, on_host_thread};
 
 /// Reduces packs together with other workers, and counts the bytes that it exchanges with them.
 pub struct Reduction {
@@ -38,13 +38,7 @@ impl Reduction {
         let read = move |(input, device): (usize, _)| {
             inputs.get(input).ok_or_else(missing)?.glance(device)
         };
-        let (platform, (sender, shards)) = (self.platform.clone(), mpsc::channel());
-        let read_all = move || drop(sender.send(reads.into_iter().map(read).collect()));
-        blocking(move || {
-            platform.host_thread(Box::new(read_all));
-            shards.recv().expect("the platform runs the body")
-        })
-        .await
+        on_host_thread(self.platform.clone(), move || reads.into_iter().map(read).collect()).await
     }
 }
 

@@ -4,14 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use byway_array::{ArraySpec, DType, MemoryKind, Shape, Sharding};
+use byway_array::{ArraySpec, DType, Shape};
 use byway_collectives::{Arithmetic, Leaf};
 use byway_controller::WorkerGroups;
-use byway_ifrt::tiling_from_hlo;
 use byway_protocol::{Error, Result, Topology};
 use serde::Deserialize;
-
-use crate::plugins::{Devices, from_base64};
 
 #[derive(Deserialize)]
 pub struct Request {
@@ -39,9 +36,8 @@ enum Kind {
 struct Place {
     /// What errors call it, such as `group 1`.
     party: String,
-    devices: Devices,
-    xla_hlo_sharding: String,
-    memory_kind: Option<String>,
+    #[serde(flatten)]
+    on: crate::plugins::Place,
 }
 
 /// A leaf, whose places are given by their positions.
@@ -81,11 +77,7 @@ impl Request {
         let (result, shape) = (arithmetic.result_dtype(dtype)?, Shape::new(entry.shape.clone())?);
         let new = |place: usize, dtype| {
             let place = self.places.get(place).ok_or_else(|| Error::invalid("no such place"))?;
-            let devices = place.devices.list()?;
-            let memory = MemoryKind::from_name(place.memory_kind.as_deref().unwrap_or_default())?;
-            let hlo = from_base64(&place.xla_hlo_sharding)?;
-            let tiling = tiling_from_hlo(&hlo, &shape, devices.len())?;
-            let spec = ArraySpec::new(dtype, shape.clone(), Sharding { devices, memory, tiling })?;
+            let spec = ArraySpec::new(dtype, shape.clone(), place.on.sharding(&shape)?)?;
             spec.shard_spec()?;
             Ok(Arc::new(spec))
         };
@@ -102,7 +94,7 @@ impl Request {
 
     pub fn groups(&self, topology: &Topology) -> Result<WorkerGroups> {
         let party = |place: &Place| {
-            let devices = place.devices.list()?;
+            let devices = place.on.devices.list()?;
             Ok((place.party.clone(), devices.iter().filter_map(|&d| topology.worker(d)).collect()))
         };
         let places = self.places.iter().map(party).collect::<Result<_>>()?;
