@@ -90,6 +90,11 @@ def test_the_budget_counts_the_copy_of_an_array_that_is_still_needed(worker):
     assert step(kept).max() == 2
 
 
+def test_zeros_that_were_copied_from_device_to_device_are_donated_in_place(worker):
+    x = jnp.zeros(24 * MIB, device=sharding("x")).block_until_ready()
+    assert jax.jit(lambda x: x + 1, donate_argnums=0)(x).min() == 1
+
+
 def test_state_in_pinned_host_is_donated_while_it_is_saved(worker, tmp_path):
     host = sharding("x", memory="pinned_host")
     step = jax.jit(

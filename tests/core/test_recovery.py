@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ import raw_client as raw
 from harness import byway_run, code, eventually
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
-from losses import await_snapshot, kill, on, recovery, settle, workers
+from losses import await_snapshot, kill, on, recovery, recovery_lines, settle, workers
 
 ALL = range(6)
 VALUES = np.arange(6 * 4096, dtype=np.float32).reshape(6, -1)
@@ -220,6 +221,7 @@ def test_a_program_that_kills_each_worker_fails_by_name_and_the_rest_comes_back(
     with pytest.raises(jax.errors.JaxRuntimeError, match="ABORTED: jit_spin .* each of 3 tries"):
         endless.block_until_ready()
     assert np.array_equal(later, VALUES + 2)
+    assert re.search("only in part .*: jit_spin .* 3 tries$", recovery_lines()[-1])
 
 
 def test_a_script_on_one_worker_recovers_and_the_recovery_prints_one_line():

@@ -1,5 +1,6 @@
 """Where recovery gives up and what it then says, and the memory that it may take."""
 
+import contextlib
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import psutil
 import pytest
 from harness import BYWAY, background, byway_run, code, eventually
 from jax.experimental.colocated_python import colocated_python
-from losses import await_snapshot, kill, on, recovery, settle, workers
+from losses import await_snapshot, kill, on, recovery, recovery_lines, settle, workers
 from test_user_code import PRELUDE, build_kernel
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -83,6 +84,7 @@ class TestExact:
         results = jax.block_until_ready([count(zero) for _ in range(2)])
         kill(1)
         assert [int(result) for result in results] == [1, 2]
+        assert recovery_lines()[-1].endswith("next call of colocated Python there raises DATA_LOSS")
         # No call runs until the script has been told.
         unread, read = count(zero), count(zero)
         with pytest.raises(Lost, match="(?s)DATA_LOSS.*colocated Python may have kept state"):
@@ -129,10 +131,14 @@ class TestExact:
         assert "need the memory of its snapshot" in recovery()["unprotected_because"]
         assert [worker["snapshot_bytes"] for worker in workers()] == [0, 0]
         y = jax.device_put(VALUES, on(0, 1)).block_until_ready()
+        before = recovery_lines()
         kill(1)
-        with pytest.raises(Lost, match="(?s)DATA_LOSS: worker 1.*has no snapshot"):
-            np.asarray(y)
-        settle()
+        for _ in range(3):
+            with pytest.raises(Lost, match="(?s)DATA_LOSS: worker 1.*has no snapshot"):
+                np.asarray(y + 1)
+            with contextlib.suppress(Lost):
+                jax.device_put(VALUES, on(0, 1)).block_until_ready()
+        assert len(recovery_lines()) == len(before) + 1
         eventually(lambda: recovery()["protection"] == "worker", 60)
 
 

@@ -42,6 +42,12 @@ def settle():
     eventually(lambda: not recovery()["is_recovering"])
 
 
+def recovery_lines():
+    """What the controller has said of all recoveries, once this client has caught up."""
+    settle()
+    return [event["message"] for event in byway.status()["timeline"] if event["kind"] == "recovery"]
+
+
 def await_snapshot():
     """Waits until all that this client has made so far is in its snapshot."""
     jax.device_put(0).block_until_ready()

@@ -76,6 +76,8 @@ struct History {
     recoveries: u64,
     lost: Duration,
     last_pause_ended: Option<Instant>,
+    /// The number of the newest loss that it is known not to have recovered from.
+    reported_loss: Option<u64>,
     /// Whether a loader has stuck since one last gave a batch.
     has_stuck_loader: bool,
 }
@@ -279,6 +281,7 @@ impl Controller {
             recoveries: 0,
             lost: Duration::ZERO,
             last_pause_ended: None,
+            reported_loss: None,
             has_stuck_loader: false,
         };
         let own = Recovery {

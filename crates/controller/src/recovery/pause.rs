@@ -42,6 +42,8 @@ pub struct Pause {
     pub replayed: usize,
     /// Why something could not be made again.
     pub failure: Option<String>,
+    /// Why an op has failed for good, that was tried again too often.
+    last_try: Option<String>,
     /// Whether any of its replays has had anything to do.
     pub has_recovered: bool,
     /// Whether the operator has been told that a value has changed.
@@ -217,15 +219,17 @@ impl Controller {
             entry.losses += 1;
             let (label, losses) = (&entry.label, entry.losses);
             let is_new_program = matches!(entry.kind, Kind::Launch { .. }) && !entry.has_finished;
+            let reason = format!("{label} has lost a worker at each of {losses} tries");
             let error = if is_new_program && losses >= LOSSES_OF_A_PROGRAM {
-                let message =
-                    format!("{label} has lost a worker at each of {losses} tries: {loss}");
-                Error::new(Code::Aborted, message).on(worker)
+                Error::new(Code::Aborted, format!("{reason}: {loss}")).on(worker)
             } else if losses >= MOST_ATTEMPTS {
-                given_up(loss, &format!("{label} has lost a worker at each of {losses} tries"))
+                given_up(loss, &reason)
             } else {
                 continue;
             };
+            if let Some(pause) = &mut self.own(self.ops.live[&id].session).pause {
+                pause.last_try = Some(reason);
+            }
             self.fail(id, error);
         }
     }
@@ -297,6 +301,7 @@ impl Controller {
                     counted: self.recovery.losses,
                     replayed: 0,
                     failure: None,
+                    last_try: None,
                     has_recovered: false,
                     has_warned: false,
                     is_planned: true,
@@ -382,14 +387,24 @@ impl Controller {
     }
 
     fn end_pause(&mut self, session: SessionId, pause: Pause) {
-        let (now, history) = (self.now, &mut self.own(session).history);
+        let (now, is_exact) = (self.now, self.config.recovery.mode == RecoveryMode::Exact);
+        let own = self.recoveries.get_mut(&session).expect("the session recovers");
+        let has_lost_state = |worker: &WorkerId| {
+            let incarnation = self.membership.slots[worker.index()].incarnation;
+            is_exact && own.stateful.get(worker).is_some_and(|&old| old != incarnation)
+        };
+        let caveat = match pause.causes.keys().any(has_lost_state) {
+            true => "; its next call of colocated Python there raises DATA_LOSS",
+            false => "",
+        };
+        let history = &mut own.history;
         history.lost += now - pause.began;
         history.last_pause_ended = Some(now);
         let is_drain = pause.is_planned && !pause.causes.is_empty();
         history.recoveries += u64::from(pause.has_recovered && !is_drain);
         let (losses, count, seconds) =
             (pause.losses(), pause.replayed, (now - pause.began).as_secs_f32());
-        let line = match (pause.has_recovered, &pause.failure) {
+        let line = match (pause.has_recovered, pause.failure.or(pause.last_try)) {
             (true, None) if is_drain => {
                 let line = format!("client {session} has paused for {seconds:.1} s for a drain");
                 self.record(EventKind::Drain, line);
@@ -397,12 +412,18 @@ impl Controller {
             }
             (true, None) => Some(format!(
                 "client {session} has recovered from the loss of {losses}: it replayed {count} of \
-                 its operations, and lost {seconds:.1} s"
+                 its operations, and lost {seconds:.1} s{caveat}"
             )),
             (true, Some(reason)) => Some(format!(
                 "client {session} has recovered only in part from the loss of {losses}: {reason}"
             )),
-            (false, reason) => reason.as_ref().map(|reason| {
+            // Each new op that needs a worker which is still down begins another pause.
+            (false, Some(_))
+                if history.reported_loss.replace(pause.counted) == Some(pause.counted) =>
+            {
+                None
+            }
+            (false, reason) => reason.map(|reason| {
                 format!("client {session} has not recovered from the loss of {losses}: {reason}")
             }),
         };

@@ -110,7 +110,7 @@ impl World {
             assert!(is_loose && self.has_differed(session()), "a false warning: {message}");
         }
         let has_given_up = message.contains("only in part") || message.contains("not recovered");
-        if has_given_up && !message.contains("gave another value") {
+        if has_given_up && !message.contains("gave another value") && !message.ends_with(" tries") {
             self.sightings.excuse(session());
         }
         let situations = [

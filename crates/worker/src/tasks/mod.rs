@@ -166,7 +166,10 @@ impl Worker {
             Ok(inputs) if self.launcher.try_copy(&reporter, &work, &inputs, &buffers) => return,
             Ok(inputs) if table.budget.has_own_memory => self.off_devices(inputs, &work, &buffers),
             Ok(inputs) => inputs,
-            Err(error) => return reporter.fail(self.uplink.blame("a task", error)),
+            Err(error) => {
+                let name = if matches!(work, Work::Snapshot(_)) { "a snapshot" } else { "a task" };
+                return reporter.fail(self.uplink.blame(name, error));
+            }
         };
         let output = |buffer: &Arc<Buffer>| Output {
             devices: buffer.devices.clone(),

@@ -35,7 +35,7 @@ pub async fn run(task: Context, sends: Vec<OutgoingPiece>, builds: Vec<Build>) -
         let sources: FxHashMap<_, _> = try_join_all(obtained).await?.into_iter().collect();
         let mut shards = FxHashMap::default();
         for build in &builds {
-            let shard = assemble(input, &output.spec, &build.pieces, &sources).await?;
+            let shard = assemble(input, &output.spec, build, &sources).await?;
             shards.extend(build.devices.iter().map(|&device| (device, shard.clone())));
         }
         output.devices.iter().map(|device| shards.remove(device).ok_or_else(missing)).collect()
@@ -61,7 +61,7 @@ async fn cut(input: &Input, device: DeviceId, region: Option<Region>) -> Result<
 async fn assemble(
     input: &Input,
     spec: &ShardSpec,
-    pieces: &[(Origin, Region)],
+    Build { devices, pieces }: &Build,
     sources: &FxHashMap<Origin, Bytes>,
 ) -> Result<Bytes> {
     let element = spec.dtype.size();
@@ -71,6 +71,10 @@ async fn assemble(
         let view = match origin {
             Origin::Local { device, region: Some(region) } => {
                 Strided::region(region, &input.spec(*device)?.shape, element)
+            }
+            // If two devices shared the memory, a launch that is donated both shards could overwrite neither.
+            Origin::Local { device, .. } if !devices.contains(device) && spec.bytes() > 0 => {
+                Strided::dense(&place.shape, element)
             }
             _ if place.shape == spec.shape => return Ok(bytes),
             _ => Strided::dense(&place.shape, element),
