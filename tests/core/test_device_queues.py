@@ -95,6 +95,18 @@ def test_copies_and_reshards_within_a_worker_stay_off_the_host(variables, source
         np.testing.assert_array_equal(shard.data, values[shard.index])
 
 
+def test_a_reshard_keeps_the_bits_of_every_nan(variables):
+    bits = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    x = jax.device_put(bits.view(ml_dtypes.float8_e5m2), on([0, 1, 2, 3], "x"))
+    assert np.asarray(jax.device_put(x, on([1, 2], None, "x"))).tobytes() == bits.tobytes()
+
+
+def test_a_gather_that_has_no_room_for_its_boxes_goes_through_the_host(variables):
+    eventually(lambda: byway.status()["workers"][0]["bytes_in_use"] < 1 << 20)
+    x = jax.jit(lambda: jnp.ones((4, 3 << 20)), out_shardings=on([0, 1, 2, 3], "x"))()
+    assert jax.device_put(x, jax.devices()[0]).min() == 1
+
+
 def test_a_copy_and_its_source_are_each_donated_in_place(variables):
     step = jax.jit(lambda x: x + 1, donate_argnums=0)
     x, copies = computed(VALUES, on([0, 1], "x")), []
@@ -107,15 +119,17 @@ def test_a_copy_and_its_source_are_each_donated_in_place(variables):
 
 
 def test_an_argument_in_another_layout_stays_on_its_device(variables):
-    columns, rows = (Format(Layout(order), on([0])) for order in ((1, 0), (0, 1)))
+    columns, rows = (Format(Layout(order), on([1])) for order in ((1, 0), (0, 1)))
     values = VALUES[:4]
     double = jax.jit(lambda x: x * 2, in_shardings=columns, out_shardings=columns)
-    x = jax.jit(jnp.negative, out_shardings=columns)(jax.device_put(values, on([0])))
+    first = Format(columns.layout, on([0]))
+    x = jax.jit(jnp.negative, out_shardings=first)(jax.device_put(values, on([0])))
+    x.block_until_ready()
     back, events = jax.jit(jnp.negative, out_shardings=rows), Events(variables)
     # A copy is row-major on the worker, whatever the layout of its source.
-    copy = jax.device_put(x, on([0]), may_alias=False)
+    copy = jax.device_put(x, on([1]))
     results = jax.block_until_ready([back(double(copy)) for _ in range(3)])
-    assert len(events["download"]) == 0
+    assert events["download"] == events["upload"] == []
     np.testing.assert_array_equal(results, [2 * values] * 3)
 
 

@@ -8,7 +8,7 @@ import subprocess
 import byway
 import pytest
 from byway._doctor import report
-from harness import BYWAY, background, byway_up, run
+from harness import BYWAY, background, byway_run, byway_up, run
 from plugins import simulated_gpus
 
 
@@ -59,6 +59,16 @@ def test_under_byway_run_it_waits_for_that_cluster(tmp_path):
     only(findings, "ok    workers: all 3 are up")
     only(findings, "ok    versions of workers 0-2")
     assert code == 1 and "Make the folder" in only(findings, "FAIL")
+
+
+def test_a_script_that_has_filled_its_devices_can_have_its_cluster_checked():
+    script = f"""
+import subprocess, jax.numpy as jnp
+ballast = jnp.zeros(30 << 20, jnp.uint8).block_until_ready()
+raise SystemExit(subprocess.run([{BYWAY!r}, "doctor"]).returncode)"""
+    done = byway_run(["-c", script], devices=1, flags=["--memory-per-worker=40MiB"])
+    for finding in "ok    devices: 2 x cpu", "skip  speed", "ok    collectives":
+        only(done.stdout.splitlines(), finding)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="a mount namespace takes root")

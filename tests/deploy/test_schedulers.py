@@ -147,6 +147,7 @@ def test_the_patch_for_gpus_fits_the_manifest_and_the_image_finds_the_driver(tmp
     (old,), (new,) = (part["spec"]["template"]["spec"]["containers"] for part in (workers, patch))
     assert new["name"] == old["name"] and new["args"][:-1] == old["args"][:-1]
     assert new["resources"]["limits"].keys() == {"nvidia.com/gpu", *old["resources"]["limits"]}
+    assert int(new["resources"]["limits"]["memory"].removesuffix("Gi")) >= 64
     old |= new
     kubernetes_validate.validate(workers, "1.33", strict=True)
     args = new["args"]

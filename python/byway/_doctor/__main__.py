@@ -45,13 +45,17 @@ def main(
 def _start(report: Report, platform: str | None, timeout: float) -> byway.Cluster | None:
     """Checks this machine, and starts a small cluster on it."""
     has_nvidia = any(map(os.path.exists, ["/dev/nvidiactl", "/dev/dxg"]))
-    platform = platform or ("cuda" if has_nvidia else "cpu")
+    has_amd = os.path.exists("/dev/kfd")
+    platform = platform or ("cuda" if has_nvidia else "rocm" if has_amd else "cpu")
     report.add(machine.check_limits(0, platform in _GPUS))
     try:
         # Two workers on CPUs use Gloo. One worker on GPUs takes them all.
         return byway.start(2 if platform == "cpu" else 1, platform=platform, start_timeout=timeout)
     except byway.ClusterError as error:
-        advice = "Install the platform's driver and JAX plugin, or name another with --platform."
+        advice = (
+            "Install the platform's driver and JAX plugin if they are missing, name another with "
+            "--platform, or give a slow machine a longer --timeout."
+        )
         report.add([Finding(Verdict.FAILED, "devices", str(error), advice)])
         return None
 
@@ -138,14 +142,17 @@ def _attempt(
     except TimeoutError:
         detail = f"no answer in {timeout:g} s (--timeout)"
         stacks = "`byway stacks` names a worker that is frozen or stuck."
-        report.add([Finding(Verdict.FAILED, check, detail, f"{stacks}\n{advice}")])
+        hints = {"controller": advice, "network": f"{stacks}\n{advice}"}
+        report.add([Finding(Verdict.FAILED, check, detail, hints.get(check, stacks))])
         return False
     if error is not None:
-        report.add([Finding(Verdict.FAILED, check, str(error), advice)])
+        report.add([Finding(Verdict.FAILED, check, str(error) or repr(error), advice)])
     return True
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Unlike a script's other children, this one is to use the script's cluster.
+    os.environ.pop("BYWAY_CLIENT_PID", None)
     # A check that hangs has a thread inside JAX, which cannot be joined.
     os._exit(main(**json.loads(sys.argv[1])))

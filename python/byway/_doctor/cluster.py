@@ -91,7 +91,12 @@ def check_network() -> Iterator[Finding]:
             # Gloo would try to connect for minutes.
             yield Finding(Verdict.SKIPPED, "speed and collectives", "they need all connections")
             return
-        yield _measure_speed(devices)
+        try:
+            yield _measure_speed(devices)
+        except jax.errors.JaxRuntimeError as error:
+            if not str(error).startswith("RESOURCE_EXHAUSTED"):
+                raise
+            yield Finding(Verdict.SKIPPED, "speed", "the running scripts leave no memory for this")
     yield _check_collective()
 
 

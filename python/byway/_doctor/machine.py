@@ -50,7 +50,7 @@ def check_limits(sockets: int, has_gpus: bool) -> Iterator[Finding]:
     yield _judge("open files", f"at most {files:.0f}", files >= needed, Verdict.FAILED, advice)
 
     cpus = len(os.sched_getaffinity(0))
-    advice = "Allow more, for instance with Slurm's --cpus-per-task or a pod's CPU limit."
+    advice = "Allow more, for instance with Slurm's --cpus-per-task or a wider cpuset."
     yield _judge("CPUs", str(cpus), cpus > 1, Verdict.WARNING, advice)
 
     threads = min([_limit(resource.RLIMIT_NPROC), *_cgroup_limits()])

@@ -29,41 +29,48 @@ class Programs:
 
     def cut(self, shard: Any, layout: Layout, start: Sequence[int], shape: Sequence[int]) -> Any:
         """A box of a shard, in row-major layout."""
-        whole, box = _tensor(shard.shape, shard.dtype), _tensor(shape, shard.dtype)
+        dtype, bits = shard.dtype, _moved_as(shard.dtype)
+        whole, box = _tensor(shard.shape, bits), _tensor(shape, bits)
         ranges = ", ".join(f"{at}:{at + size}" for at, size in zip(start, shape, strict=True))
         text = f"""
-            func.func @main(%whole: {whole} {_attributes(layout)}) -> {box} {{
+            func.func @main(%in: {_tensor(shard.shape, dtype)} {_attributes(layout)})
+                -> {_tensor(shape, dtype)} {{
+              %whole = {_cast("%in", shard.shape, dtype, bits)}
               %box = stablehlo.slice %whole [{ranges}] : ({whole}) -> {box}
-              return %box : {box}
+              %out = {_cast("%box", shape, bits, dtype)}
+              return %out : {_tensor(shape, dtype)}
             }}"""
         return self._run(text, [shard])
 
     def join(self, boxes: list[tuple[Any, list[int]]], shape: Sequence[int], layout: Layout) -> Any:
         """A shard that these boxes cover, each from the given index on."""
         dtype = boxes[0][0].dtype
-        whole, element = _tensor(shape, dtype), _tensor((), dtype)
-        types = [_tensor(box.shape, dtype) for box, _ in boxes]
+        bits = _moved_as(dtype)
+        whole, element = _tensor(shape, bits), _tensor((), bits)
         lines = [
             "%zero = stablehlo.constant dense<0> : tensor<i32>",
             f"%filler = stablehlo.convert %zero : (tensor<i32>) -> {element}",
             f"%0 = stablehlo.broadcast_in_dim %filler, dims = [] : ({element}) -> {whole}",
         ]
-        for n, (_, place) in enumerate(boxes):
+        for n, (box, place) in enumerate(boxes):
+            lines.append(f"%box{n} = {_cast(f'%in{n}', box.shape, dtype, bits)}")
             starts = [f"%at{n}_{axis}" for axis in range(len(place))]
             lines += [
                 f"{name} = stablehlo.constant dense<{at}> : tensor<i64>"
                 for name, at in zip(starts, place, strict=True)
             ]
             operands = ", ".join([f"%{n}", f"%box{n}", *starts])
-            kinds = ", ".join([whole, types[n], *["tensor<i64>"] * len(place)])
+            kinds = ", ".join([whole, _tensor(box.shape, bits), *["tensor<i64>"] * len(place)])
             lines.append(
                 f"%{n + 1} = stablehlo.dynamic_update_slice {operands} : ({kinds}) -> {whole}"
             )
-        parameters = ", ".join(f"%box{n}: {kind}" for n, kind in enumerate(types))
+        types = (_tensor(box.shape, dtype) for box, _ in boxes)
+        parameters = ", ".join(f"%in{n}: {kind}" for n, kind in enumerate(types))
         text = f"""
-            func.func @main({parameters}) -> ({whole} {_attributes(layout)}) {{
+            func.func @main({parameters}) -> ({_tensor(shape, dtype)} {_attributes(layout)}) {{
               {" ".join(lines)}
-              return %{len(boxes)} : {whole}
+              %out = {_cast(f"%{len(boxes)}", shape, bits, dtype)}
+              return %out : {_tensor(shape, dtype)}
             }}"""
         return self._run(text, [box for box, _ in boxes])
 
@@ -78,6 +85,17 @@ class Programs:
         with mlir.make_ir_context():
             module = ir.Module.parse(f"module @byway_copy {{ {text} }}")
             return self._client.compile_and_load(module, _jax.DeviceList((device,)), options)
+
+
+def _moved_as(dtype: Any) -> Any:
+    """XLA may widen a float of 8 bits to move it, and then changes the bits of a NaN."""
+    return np.dtype(np.uint8) if dtype.name.startswith("float8") else dtype
+
+
+def _cast(value: str, shape: Sequence[int], old: Any, new: Any) -> str:
+    """An operation that gives the same bits under the new dtype."""
+    operation = "convert" if old == new else "bitcast_convert"
+    return f"stablehlo.{operation} {value} : ({_tensor(shape, old)}) -> {_tensor(shape, new)}"
 
 
 def _tensor(shape: Sequence[int], dtype: Any) -> str:

@@ -94,7 +94,7 @@ def _register_installed(name: str) -> None:
         xla_bridge._discover_and_register_pjrt_plugins()
     finally:
         xla_bridge.logger.removeFilter(note)
-    known = set(xla_bridge._backend_factories) - {"proxy"}
+    known = set(xla_bridge._backend_factories) - {"proxy", "tpu"}
     if name in known:
         return
     if name in gpu.PLATFORMS:

@@ -74,6 +74,15 @@ impl MemoryBudget {
         Err(Error::new(Code::ResourceExhausted, message))
     }
 
+    /// Whether each device could take so many more bytes within its equal part of the budget.
+    pub fn fits_devices(&self, more: impl Iterator<Item = (DeviceId, usize)>) -> bool {
+        let mut used = self.by_device();
+        more.for_each(|(device, bytes)| {
+            used[(device.0 - self.first_device) as usize] += bytes as u64
+        });
+        used.iter().all(|&bytes| bytes <= self.limit / used.len() as u64)
+    }
+
     /// Fails unless there is room for so many more bytes of shares.
     pub fn admit_shares(&self, bytes: u64) -> Result<()> {
         let all = match self.has_own_memory {

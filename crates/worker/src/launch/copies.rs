@@ -54,7 +54,8 @@ impl Launcher {
             && output.is_on_device()
             && output.bytes() > 0
             && spec.dtype != DType::String
-            && builds.iter().flat_map(|build| &build.pieces).all(is_local);
+            && builds.iter().flat_map(|build| &build.pieces).all(is_local)
+            && self.has_room_for_boxes(input, output, builds);
         if qualifies {
             byway_spans::enter(reporter.op.0, byway_spans::Track::Transfer, "transfer");
             let (reporter, output) = (reporter.clone(), Arc::downgrade(output));
@@ -63,6 +64,17 @@ impl Launcher {
             self.state.lock().queue.push_back(super::Queued::Copy(copy));
         }
         qualifies
+    }
+
+    /// A reshard leaves the boxes that it has cut and sent beside its source and its result for a
+    /// while. The way through the host takes no such memory.
+    fn has_room_for_boxes(&self, input: &Input, output: &Buffer, builds: &[Build]) -> bool {
+        let is_whole =
+            |build: &Build| matches!(build.pieces[..], [(Origin::Local { region: None, .. }, _)]);
+        let sources =
+            input.shards().map(|(buffer, n)| (buffer.devices[n], buffer.port.spec.bytes()));
+        let targets = output.devices.iter().map(|&device| (device, 2 * output.port.spec.bytes()));
+        builds.iter().all(is_whole) || self.table.budget.fits_devices(sources.chain(targets))
     }
 
     pub(super) fn run_copy(&self, copy: DeviceCopy) -> Result<()> {
