@@ -178,6 +178,7 @@ def test_a_loader_that_hangs_once_costs_no_batch(cluster, folder):
     with WorkerIterator(make_loader, on(0, 1, 2)) as batches:
         assert [next(batches).tolist() for _ in range(4)] == [[n] * 3 for n in range(4)]
     assert replaced(cluster, before) == [1]
+    assert "a loader of client" in cluster.status()["failures"][0]["message"]
 
 
 def test_colocated_python_may_take_long_while_it_writes_and_fails_if_it_hangs(cluster, folder):
@@ -202,10 +203,21 @@ def test_colocated_python_may_take_long_while_it_writes_and_fails_if_it_hangs(cl
         assert not any(stall for stall in each(cluster, "stalled") if "read" in str(stall))
         time.sleep(0.1)
     assert result.tolist() == [0, 0, 0]
-    with pytest.raises(Failed, match=r"read.* for worker 2, which is past --launch-deadline"):
+    with pytest.raises(
+        Failed, match=r"read of client .* for worker 2, which is past --launch-deadline"
+    ):
         colocated(read)(spread(0, 0, 1)).block_until_ready()
     assert replaced(cluster, before) == []
     eventually(lambda: "has not returned" in str(each(cluster, "stalled")[2]))
     (folder / "mounted").touch()
     eventually(lambda: not any(each(cluster, "stalled")))
     assert colocated(read)(spread(0, 0, 0)).tolist() == [0, 0, 0]
+
+
+def test_an_import_that_waits_for_a_hung_worker_has_it_replaced(cluster, folder):
+    before = each(cluster, "pid")
+    (folder / f"hang-{before[2]}").touch()
+    eventually(lambda: "holds the GIL" in run([BYWAY, "stacks", cluster.address]).stdout)
+    (folder / "late.py").write_text("")
+    byway.import_on_workers(str(folder / "late.py"))
+    eventually(lambda: replaced(cluster, before) == [2], 120)

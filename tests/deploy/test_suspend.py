@@ -110,6 +110,28 @@ def test_a_script_is_told_of_the_notice_if_its_snapshot_cannot_be_written(tmp_pa
         eventually(lambda: not shares(folder))
 
 
+def test_a_script_can_save_if_the_controller_has_its_notice_a_moment_after_the_workers(tmp_path):
+    with machines(tmp_path, 1, [f"--snapshot-dir={tmp_path / 'snapshots'}"]) as spot:
+        worker, script = spot.worker(), spot.script(3)
+        script.advance()
+        worker.terminate()
+        eventually(lambda: shares(tmp_path / "snapshots"))
+        time.sleep(0.5)
+        spot.controller.terminate()
+        status, errors = script.ending()
+        assert status == 1 and errors.endswith("told of a preemption\n")
+
+
+def test_a_worker_whose_launch_does_not_end_leaves_after_the_timeout(tmp_path):
+    endless = "import jax; jax.lax.while_loop(lambda x: x > 0, abs, 1).block_until_ready()"
+    flags = [f"--snapshot-dir={tmp_path / 'snapshots'}", f"--recovery-timeout={TIMEOUT}"]
+    with machines(tmp_path, 1, flags) as spot:
+        worker, _ = spot.worker(), spot.run(["-c", endless], "script")
+        eventually(lambda: spot.status()["workers"][0]["running"] == "jit_while", 120)
+        preempt(worker)
+        spot.wait_for_all_clients("is_suspended")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

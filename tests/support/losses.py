@@ -45,7 +45,8 @@ def settle():
 def recovery_lines():
     """What the controller has said of all recoveries, once this client has caught up."""
     settle()
-    return [event["message"] for event in byway.status()["timeline"] if event["kind"] == "recovery"]
+    events = reversed(byway.status()["timeline"])
+    return [event["message"] for event in events if event["kind"] == "recovery"]
 
 
 def await_snapshot():

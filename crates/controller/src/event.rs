@@ -67,6 +67,9 @@ pub enum Event {
     Drain(RequestId, WorkerId),
     /// The supervisor of this process cannot start the successor that it was asked for.
     NoSuccessor(Process),
+    /// A worker has not answered a request outside all queues by the deadline, for this reason. It
+    /// is replaced if no session would lose an array by that.
+    Stuck(WorkerId, String),
     /// The controller's own process has notice, and so the whole job is about to be ended.
     Preempted,
     /// A worker's process has printed a line. The last few are shown if it is lost.

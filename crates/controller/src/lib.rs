@@ -171,6 +171,7 @@ impl Controller {
             Event::SpareLeft(id) => self.drop_spare(id, "its connection has closed"),
             Event::Drain(id, worker) => self.request_drain(id, worker),
             Event::NoSuccessor(process) => self.no_successor(&process),
+            Event::Stuck(worker, why) => self.replace_if_safe(worker, &why),
             Event::Preempted => self.preempt_job(),
             Event::Printed { worker, pid, line } => self.membership.note_line(worker, pid, line),
             Event::SnapshotFolder(location) => self.use_snapshot_folder(location),

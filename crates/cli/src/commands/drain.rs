@@ -26,7 +26,7 @@ pub async fn main(DrainArgs { worker, address, access }: DrainArgs) -> Result<i3
         client.call(&AdminRequest::Drain(WorkerId(worker))).await?;
     let outcome = match successor {
         Some((host, pid)) => format!("has moved to {host} (pid {pid})"),
-        None => "has left, and its slot is free".into(),
+        None => "has left, and its slot is free. Any script waits until it is taken".into(),
     };
     let _ = writeln!(std::io::stdout(), "worker {worker} {outcome}");
     Ok(0)

@@ -5,13 +5,17 @@
 //! leave when that is stored too. What follows is an ordinary recovery that has no timeout.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use byway_protocol::{EventKind, Holder, SessionId, WorkerId};
 
 use super::Recovery;
 use super::keep::{Kept, State};
 use crate::{Controller, RecoveryMode};
+
+/// The workers stay for at least this long. If the controller gets notice meanwhile, the whole job is
+/// ending, and the scripts need them to save.
+const LEAST_STAY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Suspension {
@@ -22,8 +26,8 @@ pub struct Suspension {
     storing: Option<Storing>,
 }
 
-#[derive(Default)]
 struct Storing {
+    began: Instant,
     /// Whether the workers of an earlier one were still away when it began.
     is_repeat: bool,
     has_failed: bool,
@@ -75,8 +79,14 @@ impl Controller {
         let is_stored = self.recoveries.keys().all(|&session| self.is_stored(session));
         let Suspension { since, storing } = &mut self.recovery.suspension;
         let is_new = storing.is_none();
-        let storing =
-            storing.get_or_insert(Storing { is_repeat: since.is_some(), ..Default::default() });
+        let storing = storing.get_or_insert(Storing {
+            began: self.now,
+            is_repeat: since.is_some(),
+            has_failed: false,
+            is_announced: false,
+            holds_back: false,
+            tried: BTreeSet::new(),
+        });
         since.get_or_insert(self.now);
         if std::mem::replace(&mut storing.holds_back, excluded.is_empty()) != storing.holds_back
             || is_new
@@ -86,7 +96,7 @@ impl Controller {
         if !excluded.is_empty() {
             return Progress::Excludes(excluded.into_iter().collect());
         }
-        if !is_stored {
+        if !is_stored || (!storing.is_repeat && self.now - storing.began < LEAST_STAY) {
             return Progress::Storing;
         }
         if !std::mem::replace(&mut storing.is_announced, true) && !storing.is_repeat {
@@ -203,8 +213,14 @@ impl Controller {
     /// Whether a session has no more use for the workers.
     fn is_stored(&self, session: SessionId) -> bool {
         let own = &self.recoveries[&session];
+        let storing = self.recovery.suspension.storing.as_ref();
+        let is_overdue = storing.is_some_and(|own| self.now - own.began >= self.drain_timeout());
         let is_at_rest = match &own.pause {
             Some(pause) => pause.is_waiting,
+            // Work that does not end is replayed, as it would be once the workers were gone.
+            None if is_overdue && self.sessions[&session].unfinished > 0 => {
+                return own.snapshots.obstacle.is_none() && !self.has_unstored(session);
+            }
             None => {
                 own.snapshots.is_current()
                     && own.jobs.is_empty()

@@ -128,6 +128,12 @@ impl Controller {
             .extend(workers.iter().map(|&w| ((w, id), (*session, message.clone()))));
     }
 
+    pub(crate) fn replace_if_safe(&mut self, worker: WorkerId, why: &str) {
+        if self.membership.is_up(worker) && self.replacement(&[worker]) == Replacement::Now {
+            self.replace(worker, Duration::ZERO, why);
+        }
+    }
+
     /// Its supervisor ends the process. One without a supervisor starts afresh by itself.
     fn replace(&mut self, worker: WorkerId, stuck_for: Duration, why: &str) {
         let slot = &mut self.membership.slots[worker.index()];

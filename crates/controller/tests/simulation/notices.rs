@@ -148,6 +148,7 @@ impl World {
             (Departure::Unneeded, "notice: worker left an idle cluster")
         } else if !error.message.contains("it was drained") {
             assert!(self.fabric.folder.exists, "a suspension without a folder");
+            self.outages.has_had_loss |= self.notices.overdue_at == Some(now);
             (Departure::Suspended, "notice: worker left after a suspension")
         } else if self.notices.overdue_at == Some(now) {
             (Departure::Overdue, "notice: worker drained after the timeout")

@@ -9,7 +9,8 @@ use byway_controller::{
 };
 use byway_ifrt::ColocatedProgram;
 use byway_protocol::{
-    COLOCATED, ColocatedCall, ColocatedRequest, Error, Result, SessionId, encode,
+    COLOCATED, ColocatedCall, ColocatedRequest, Error, FIRST_PREFETCH_STREAM, Result, SessionId,
+    encode,
 };
 use parking_lot::Mutex;
 
@@ -67,6 +68,14 @@ pub fn compile(
     runs: Runs,
 ) -> Result<Box<dyn Planner>> {
     let ColocatedProgram { name, pickle, devices, inputs, outputs } = program;
+    // JAX adds such endings to a function's name, and knows none for the method of a class.
+    let name = match name
+        .trim_end_matches("_output_specs_and_push_result")
+        .trim_end_matches("_pop_result")
+    {
+        "unknown" => "a colocated call",
+        name => name,
+    };
     let workers = driver.update(|core| core.workers_of(&devices))?;
     let (driver, holders) = (driver.clone(), Mutex::default());
     let copies = Arc::new(Copies { driver, session, id: secret(), workers, holders });
@@ -106,7 +115,11 @@ impl Planner for Function {
         let body = encode(&ColocatedCall { function: copies.id, pickle, interrupts, logging });
         let task = FeatureTask {
             feature: COLOCATED.into(),
-            label: self.name.clone(),
+            label: if context.stream >= FIRST_PREFETCH_STREAM {
+                "a loader".into()
+            } else {
+                self.name.clone()
+            },
             bodies: Bodies::Shared(self.devices.clone(), body),
             inputs: args,
             outputs: self.outputs.clone(),
