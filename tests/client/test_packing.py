@@ -29,6 +29,15 @@ def test_a_tree_takes_a_few_operations_each_way(cluster, spec):
     assert count_ops(lambda: jax.device_get(tree))[1] == 0
 
 
+def test_arrays_on_explicit_axes_keep_their_types(cluster):
+    values = [np.arange(24, dtype=np.int16).reshape(4, 6) + number for number in range(10)]
+    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"))):
+        for spec in jax.P("b", "a"), jax.P(None, "a"), jax.P(("b", "a"), None):
+            tree, ops = count_ops(lambda spec=spec: jax.device_put(values, spec))
+            assert ops == 2 and jax.typeof(tree[0]) == jax.typeof(jax.device_put(values[0], spec))
+            assert np.array_equal(jax.device_get([x + 1 for x in tree]), np.add(values, 1))
+
+
 def test_unpacked_arrays_can_be_donated_resharded_and_deleted_one_by_one(cluster):
     sources = [value.copy() for value in VALUES]
     tree = jax.device_put(sources, on(3, 1, 2, 0))

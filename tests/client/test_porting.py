@@ -135,11 +135,14 @@ CHILDREN = """
         print(devices(), in_child("fork"), early.apply(devices))
         early.terminate()
         if os.fork() == 0:
-            try:
-                np.asarray(x)
-            except RuntimeError as error:
-                del x
-                sys.exit("forked process" not in str(error))
+            refused, many = 0, [x] * 9
+            for use, what in (np.asarray, x), (jax.device_get, many), (jax.block_until_ready, many):
+                try:
+                    use(what)
+                except RuntimeError as error:
+                    refused += "forked process" in str(error)
+            del x, many, what
+            sys.exit(refused != 3)
         print(os.wait()[1], int(x[-1]), flush=True)
         subprocess.run([sys.executable, "-c", "import jax; print(jax.device_count())"], check=True)
         if (child := os.fork()) != 0:

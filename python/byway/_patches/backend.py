@@ -5,10 +5,10 @@ import os
 import weakref
 from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, cast
 
 import jax
-from jax._src import xla_bridge
+from jax._src import util, xla_bridge
 from jax.extend import backend
 from jax.extend.ifrt_programs import ifrt_programs
 from jaxlib import utils
@@ -19,11 +19,20 @@ from byway._patches import _installer, flusher
 
 _ERROR, _FATAL = 2, 3
 
+_CACHED_PROGRAMS = 128
+
 # The session of each byway backend.
 _sessions: "weakref.WeakKeyDictionary[Any, Session]" = weakref.WeakKeyDictionary()
 
 # The targets that `switch_to` has pointed JAX at, and that it has not left again.
 _switched_to: set[str] = set()
+
+
+def cached[F: Callable[..., Any]](function: F) -> F:
+    """Remembers results until JAX clears its caches, as it does when it leaves a cluster."""
+    wrapper = functools.lru_cache(_CACHED_PROGRAMS)(function)
+    util.register_cache(wrapper, function.__qualname__)
+    return cast(F, wrapper)
 
 
 def address_of(client: Any) -> str | None:

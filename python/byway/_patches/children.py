@@ -7,22 +7,27 @@ its arrays, whose destructors would speak on those sockets.
 import ctypes
 import os
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax._src import dispatch, xla_bridge
 from jax._src.array import ArrayImpl
 from jax.extend.backend import clear_backends
+from jaxlib import _jax
 
 import byway
 from byway import _native
-from byway._patches import backend
+from byway._patches import _wrapping, backend
 
 # The process that uses the cluster of `byway run`, for its descendants to see.
 _OWNER = "BYWAY_CLIENT_PID"
 
 # The packages whose child processes only load data.
 _LOADERS = ("grain.", "torch.utils.data.")
+
+# What `jax.block_until_ready` and `jax.device_get` call for several arrays, in some releases.
+_BATCHED = ("batched_block_until_ready", "batched_copy_to_host_async")
 
 _PARENT_USES_IT = "a process that started it uses the cluster"
 
@@ -81,6 +86,8 @@ def _leave_session() -> None:
     # Each way to an array's value or shards begins with one of these.
     _guard("block_until_ready")
     _guard("_check_if_deleted")
+    for name in filter(vars(_jax).__contains__, _BATCHED):
+        _wrapping.wrap(f"jaxlib._jax:{name}", _guard_batch)
     if backend.current() is not None:
         dispatch.runtime_tokens.clear()
         # Nothing must wait for the work of the parent.
@@ -98,3 +105,9 @@ def _guard(name: str) -> None:
         return stock(array)
 
     setattr(ArrayImpl, name, guarded)
+
+
+def _guard_batch(stock: Callable[..., Any], arrays: Sequence[Any]) -> Any:
+    for array in arrays:
+        refuse_if_inherited(backend.client_of(array.sharding))
+    return stock(arrays)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax._src import config, core, dtypes, util
+from jax._src import config, core, dtypes
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import pxla
 from jax.extend.ifrt_programs import ifrt_programs
@@ -32,8 +32,6 @@ _SHARD_BYTES = _PACK_BYTES // LEAST_ARRAYS
 _DTYPES = {np.dtype(code) for code in "?bhiqBHIQefdFD"} | {np.dtype(dtypes.bfloat16)}
 
 type NDArray = np.ndarray[Any, Any]
-
-_cached = util.cache(max_size=256, trace_context_in_key=False)
 
 
 class Grid(NamedTuple):
@@ -65,9 +63,8 @@ def device_get(stock: Callable[..., Any], x: Any) -> Any:
     download(leaves, all_at_once=True)
     # jaxlib would fetch them again, since it knows only the values that it has fetched itself.
     known = [_is_live(leaf) and leaf._npy_value is not None for leaf in leaves]
-    return tree.unflatten(
-        stock([x._npy_value if k else x for x, k in zip(leaves, known, strict=True)])
-    )
+    leaves = [x._npy_value if is_known else x for x, is_known in zip(leaves, known, strict=True)]
+    return jax.tree.unflatten(tree, stock(leaves))
 
 
 def download(leaves: Sequence[Any], *, all_at_once: bool = False) -> None:
@@ -130,7 +127,14 @@ def shard_np_array(
 
 
 def _is_live(leaf: Any) -> bool:
-    return type(leaf) is ArrayImpl and not leaf.is_deleted()
+    if type(leaf) is not ArrayImpl:
+        return False
+    try:
+        # In a forked child, this also refuses the arrays of the parent.
+        leaf._check_if_deleted()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _may_pack(guard: Any) -> bool:
@@ -194,14 +198,14 @@ def _unpack(grid: Grid, avals: Sequence[Any], pack: NDArray) -> Iterator[NDArray
         yield value
 
 
-@_cached
+@backend.cached
 def _packer(grid: Grid, shape: tuple[int, ...]) -> Callable[[list[Any]], Any]:
     return _compile(
         "pack_request", grid, [core.ShapedArray(shape, np.uint8)], grid.sharding, shape=shape
     )
 
 
-@_cached
+@backend.cached
 def _unpacker(grid: Grid, avals: tuple[Any, ...], sharding: Any) -> Callable[[list[Any]], Any]:
     arrays = [(aval.dtype.name, aval.shape) for aval in avals]
     return _compile(

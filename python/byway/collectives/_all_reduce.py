@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from byway.collectives import _cluster
+from byway._patches import backend
 from byway.collectives._dispatch import prepare
 from byway.collectives._packing import Hints, check_hints
 from byway.collectives._reduction import Arithmetic, Leaf, Place, Reduction, Runner
@@ -80,7 +80,7 @@ class _Call:
         return isinstance(other, _Call) and self._key == other._key
 
 
-@_cluster.cached
+@backend.cached
 def _prepare(call: _Call) -> Runner:
     groups = call.groups
     tree = groups.structure.unflatten(groups.leaves[0])

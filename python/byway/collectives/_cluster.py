@@ -5,12 +5,12 @@ import functools
 import json
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any
 
 import jax
-from jax._src import core, util
+from jax._src import core
 from jax._src.interpreters import pxla
 from jax.extend.ifrt_programs import ifrt_programs
 from jax.sharding import Sharding
@@ -18,15 +18,6 @@ from jax.sharding import Sharding
 from byway._patches import backend
 from byway.collectives._packing import packs
 from byway.collectives._reduction import Arithmetic, Leaf, Place, Reduction
-
-CACHED_PROGRAMS = 128
-
-
-def cached[F: Callable[..., Any]](function: F) -> F:
-    """Remembers results until JAX clears its caches, as it does when it leaves a cluster."""
-    wrapper = functools.lru_cache(CACHED_PROGRAMS)(function)
-    util.register_cache(wrapper, function.__qualname__)
-    return cast(F, wrapper)
 
 
 def client_of(sharding: Sharding) -> Any:

@@ -2,11 +2,12 @@
 
 import functools
 
+from byway._patches import backend
 from byway.collectives import _cluster, _host
 from byway.collectives._reduction import Reduction, Runner
 
 
-@_cluster.cached
+@backend.cached
 def prepare(reduction: Reduction) -> Runner:
     """The function that carries out a reduction, whose leaves have been checked."""
     places = dict.fromkeys(

@@ -72,7 +72,7 @@ async fn assemble(
             Origin::Local { device, region: Some(region) } => {
                 Strided::region(region, &input.spec(*device)?.shape, element)
             }
-            // If two devices shared the memory, a launch that is donated both shards could overwrite neither.
+            // Shards that shared their memory could not be donated in place.
             Origin::Local { device, .. } if !devices.contains(device) && spec.bytes() > 0 => {
                 Strided::dense(&place.shape, element)
             }
