@@ -47,9 +47,11 @@ bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # zig links against glibc 2.28, whatever this machine has, and maturin refuses any newer symbol.
+# It would also link an unwinder of its own. At exit, Python ends a daemon thread by unwinding it
+# with libgcc's, and a process that mixes the two crashes.
 wheel: .venv/.demo .venv/.wheel
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/maturin build --zig --compatibility manylinux_2_28 \
-		--target-dir target/wheel --out dist
+		--target-dir target/wheel --out dist -- -C link-arg="$$(cc -print-file-name=libgcc_s.so.1)"
 
 # The long suites, and the targets that are seldom needed.
 include $(wildcard make/*.mk)

@@ -61,7 +61,8 @@ def test_a_kernel_starts_is_interrupted_starts_again_and_restarts(notebook):
     request = notebook.begin("interrupt")
     eventually(lambda: byway.status(address)["clients"][0]["queued"] > 20)
     notebook.manager.interrupt_kernel()
-    assert notebook.finish(request) == "KeyboardInterrupt"
+    # If the queued work takes over a second, a line about that comes first.
+    assert notebook.finish(request).splitlines()[-1] == "KeyboardInterrupt"
     assert notebook.run("go-on").endswith("262144.0 (512, 512)\n")
     assert notebook.run("print(y.block_until_ready().shape)").endswith("(512, 512)\n")
 
