@@ -1,8 +1,11 @@
-LONG_SUITES ?= test-packaging test-jax-releases test-patches test-frameworks test-everyday \
+LONG_SUITES ?= test-slow test-packaging test-jax-releases test-patches test-frameworks test-everyday \
 	test-hosts test-platforms test-schedulers test-many-workers test-page \
 	test-calibration-tensorflow checkpoint-faults checkpoint-models checkpoint-s3 test-suspend
 
-.PHONY: test-long
+.PHONY: test-long test-slow
+
+test-slow: build
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 # Runs every suite even after one has failed, and names those that failed at the end.
 test-long: build

@@ -58,6 +58,7 @@ def test_demo_kills_nothing_without_a_cluster():
     assert result.stderr.endswith("error: --kill-worker needs a byway cluster on this machine\n")
 
 
+@pytest.mark.slow
 def test_diloco_learns_on_all_slices_though_one_loses_its_worker(tmp_path):
     text = tmp_path / "text.txt"
     text.write_text("The quick brown fox jumps over the lazy dog.\n" * 20)
@@ -72,6 +73,7 @@ def test_diloco_learns_on_all_slices_though_one_loses_its_worker(tmp_path):
     assert losses[-1] < losses[0] / 2
 
 
+@pytest.mark.slow
 def test_a_run_fed_by_grain_loses_a_worker_and_sees_each_example_once():
     script = EXAMPLES / "grain_loading.py"
     done, undisturbed = byway_run([script, "--kill-at=20"]), byway_run([script])
@@ -84,6 +86,7 @@ def test_a_run_fed_by_grain_loses_a_worker_and_sees_each_example_once():
     assert int(re.search(r"(\d+) bytes passed through", done.stdout)[1]) < one_batch
 
 
+@pytest.mark.slow
 def test_gpt2_gives_the_tokens_and_losses_of_native_jax(tmp_path):
     def results(run):
         path = tmp_path / f"{run.__name__}.json"

@@ -201,7 +201,9 @@ def test_output_reaches_its_own_client_the_lost_workers_error_and_the_logs(joine
         assert other.communicate("\n") == ("", "")
         follower = stack.enter_context(background([*logs, "--follow", "-n1"]))
         assert follower.stdout.readline() == "[worker 1] second\n"
-        lost, printed = client.communicate("\n")
+        print(file=client.stdin, flush=True)
+        joined.replace(1)
+        lost, printed = client.communicate()
         assert "DATA_LOSS: worker 1" in lost and "first second out of luck byway could not" in lost
         assert printed == "[worker 1] out of luck\n"
         assert follower.stdout.readline() == printed

@@ -19,6 +19,7 @@ from harness import BYWAY, ROOT, eventually, run
 from jax.experimental import colocated_python
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from losses import await_snapshot
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -125,6 +126,8 @@ def test_memory_has_a_peak_and_its_end_lists_the_largest_arrays(cluster):
 
 def test_a_worker_that_hangs_is_named_shown_and_replaced_alone(cluster, folder, capfd):
     x, before = step(spread(1, 2, 3)).block_until_ready(), each(cluster, "pid")
+    # A snapshot would stick too, and have the worker replaced before it has been looked at.
+    await_snapshot()
     (folder / f"hang-{before[1]}").touch()
     text = eventually(lambda: (text := stacks(cluster)).count("holds the GIL") == 1 and text)
     assert re.search(r"^worker 1: .*; a thread holds the GIL$", text, re.MULTILINE)
@@ -216,8 +219,9 @@ def test_colocated_python_may_take_long_while_it_writes_and_fails_if_it_hangs(cl
 
 def test_an_import_that_waits_for_a_hung_worker_has_it_replaced(cluster, folder):
     before = each(cluster, "pid")
+    await_snapshot()
     (folder / f"hang-{before[2]}").touch()
-    eventually(lambda: "holds the GIL" in run([BYWAY, "stacks", cluster.address]).stdout)
+    eventually(lambda: "holds the GIL" in stacks(cluster))
     (folder / "late.py").write_text("")
     byway.import_on_workers(str(folder / "late.py"))
     eventually(lambda: replaced(cluster, before) == [2], 120)

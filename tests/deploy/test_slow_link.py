@@ -29,7 +29,11 @@ CALLBACK = """
 
 
 @pytest.mark.parametrize(
-    ("direction", "script"), [("down", PROGRAM), ("up", CALLBACK)], ids=["program", "callback"]
+    ("direction", "script"),
+    [
+        pytest.param("down", PROGRAM, id="program", marks=pytest.mark.slow),
+        pytest.param("up", CALLBACK, id="callback"),
+    ],
 )
 def test_a_large_message_does_not_get_a_healthy_worker_declared_lost(direction, script):
     control = [BYWAY, "controller", "--listen=127.0.0.1:0", "--workers=1", "--heartbeat-timeout=3"]

@@ -106,6 +106,7 @@ def test_a_spare_takes_a_lost_or_drained_slot_and_another_starts_behind_it():
         assert unknown.stderr == "byway: there is no worker 2: the cluster has workers 0 to 1\n"
 
 
+@pytest.mark.slow
 def test_sigterm_moves_an_only_worker_even_under_a_script_that_handles_losses_itself():
     own = "from byway._patches import backend as b; b.session_of(b.current()).disable_recovery()"
     with byway_up(1, 2) as up, training(up) as protected, training(up, own) as elastic:
@@ -117,6 +118,7 @@ def test_sigterm_moves_an_only_worker_even_under_a_script_that_handles_losses_it
         assert finish(protected) == finish(elastic) == "True 0"
 
 
+@pytest.mark.slow
 def test_workers_that_hold_each_others_copies_move_in_turns_and_the_jobs_notice_moves_none():
     with byway_up(2, 1, ["--spares=2"]) as up, training(up) as script:
         waiting, old = spares(up, 2), [pid_of(up, 0), pid_of(up, 1)]

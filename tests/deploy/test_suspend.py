@@ -18,6 +18,7 @@ def count_large(files):
         return sum(file.stat().st_size > 1000 for file in files)
 
 
+@pytest.mark.slow
 def test_scripts_wait_for_new_workers_and_never_use_a_damaged_snapshot(tmp_path):
     folder = tmp_path / "snapshots"
     flags = [f"--snapshot-dir={folder}", f"--recovery-timeout={TIMEOUT}"]
@@ -67,6 +68,7 @@ def test_scripts_wait_for_new_workers_and_never_use_a_damaged_snapshot(tmp_path)
         assert spot.controller.wait() == 0 and not list(folder.iterdir())
 
 
+@pytest.mark.slow
 def test_a_lone_worker_whose_arrays_do_not_fit_the_controller_and_ctrl_c(tmp_path):
     folder = tmp_path / "snapshots"
     with machines(tmp_path, 1, [f"--snapshot-dir={folder}", "--recovery-memory=1KiB"]) as spot:

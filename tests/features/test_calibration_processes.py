@@ -98,6 +98,7 @@ def test_a_lost_worker_or_a_failed_batch_fails_the_calibration(tmp_path):
         assert calibration.load(path)["x"].count == 16
 
 
+@pytest.mark.slow
 def test_the_example_quantizes_gpt2(tmp_path):
     example = [ROOT / "examples" / "quantize_gpt2.py", "--batches=1"]
     lines = byway_run(example, workers=2, devices=1, cwd=tmp_path).stdout.splitlines()
