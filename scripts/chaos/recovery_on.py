@@ -80,7 +80,7 @@ def disturb(run: Run, saboteur: Saboteur) -> list[str]:
     abandoned = {survivor: status["workers"][SURVIVOR]["abandoned_collectives"]}
     for name in pids:
         problems += leaks.report(name, early[name], late[name], abandoned.get(name))
-    return problems + ["the workers hold bytes after the script's end"] * (not empties(run))
+    return problems + leftovers(run)
 
 
 def report_faults(faults: Sequence[Fault], status: Status) -> list[str]:
@@ -118,13 +118,18 @@ def report_faults(faults: Sequence[Fault], status: Status) -> list[str]:
     return problems
 
 
-def empties(run: Run) -> bool:
-    """Whether the workers let go of all arrays and snapshots."""
+def leftovers(run: Run) -> list[str]:
+    """Names the workers that do not let go of all arrays and snapshots."""
     for _ in range(300):
-        if not any(w["bytes_in_use"] or w["snapshot_bytes"] for w in run.status()["workers"]):
-            return True
+        holders = [w for w in run.status()["workers"] if w["bytes_in_use"] or w["snapshot_bytes"]]
+        if not holders:
+            break
         time.sleep(0.1)
-    return False
+    return [
+        f"after the script's end, worker {w['id']} holds {w['bytes_in_use']} bytes of arrays, "
+        f"{w['snapshot_bytes']} of snapshots and {w['abandoned_collectives']} abandoned collectives"
+        for w in holders
+    ]
 
 
 def compare_lines(ours: Run, theirs: Run) -> list[str]:

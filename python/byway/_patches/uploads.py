@@ -10,6 +10,7 @@ Every array passes `batched_device_put` for that. jaxlib has two short cuts arou
 """
 
 import itertools
+import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -30,12 +31,19 @@ _UNSENT_SHARDS = 128
 # A copy of this size would delay its upload, and soon make the next one wait all the same.
 _LENT_BYTES = _UNSENT_BYTES // 4
 
+# How long a fork waits for the uploads under way.
+_FORK_SECONDS = 0.5
+
 # `jit` hands NumPy arguments straight to the client, except those with a layout. This stands in.
 _NO_LAYOUT: Any = object()
 
 # The copies that the client may still hold, with their sizes.
 _unsent: dict[int, tuple["weakref.ref[Any]", int]] = {}
 _numbers = itertools.count()
+
+
+def install() -> None:
+    os.register_at_fork(before=_finish_uploads, after_in_child=_unsent.clear)
 
 
 def batched_device_put(
@@ -140,6 +148,17 @@ def _is_full() -> bool:
         else:
             sizes.append(size)
     return len(sizes) >= _UNSENT_SHARDS or sum(sizes) >= _UNSENT_BYTES
+
+
+def _finish_uploads() -> None:
+    """An upload's thread takes a lock of jaxlib as it lets go of its copy. A child that was forked
+    at that moment would wait for the lock in its first call of JAX."""
+    end = time.monotonic() + _FORK_SECONDS
+
+    def is_uploading() -> bool:
+        return any(copy() is not None for copy, _ in _unsent.copy().values())
+
+    _wait_while(lambda: is_uploading() and time.monotonic() < end)
 
 
 def _wait_while(condition: Callable[[], bool]) -> None:
