@@ -1,5 +1,6 @@
 """The small arrays of a tree travel together. The differential test compares their values."""
 
+import byway
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,10 +15,14 @@ VALUES = [np.arange(8, dtype=np.float32) + number for number in range(100)]
 def count_ops(work):
     """What `work` gives, and how many operations it has cost the first worker."""
     jax.device_put(0).block_until_ready()
-    before = workers()[0]["finished_ops"]
+    before = finished_ops()
     result = jax.block_until_ready(work())
-    eventually(lambda: not workers()[0]["queued"])
-    return result, workers()[0]["finished_ops"] - before
+    return result, finished_ops() - before
+
+
+def finished_ops():
+    eventually(lambda: not byway.status()["clients"][0]["queued"])
+    return workers()[0]["finished_ops"]
 
 
 @pytest.mark.parametrize("spec", ["x", None])
