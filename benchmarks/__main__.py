@@ -11,6 +11,7 @@ from benchmarks import (
     calls,
     checkpoints,
     collectives,
+    hosts,
     idle,
     memory,
     profiling,
@@ -43,6 +44,7 @@ TOPICS: dict[str, Callable[[int], Iterator[Row]]] = {
     "memory": memory.run,
     "calibration": calibration.run,
     "collectives": collectives.run,
+    "hosts": hosts.run,
 }
 
 

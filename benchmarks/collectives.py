@@ -8,9 +8,10 @@ from functools import partial
 from benchmarks import isolation, launch, tensorflow
 from benchmarks.contest import BenchmarkError, Contestant, Round, alternate, per_operation, start
 from benchmarks.programs.reduction_work import PACK_SIZES, expected
-from benchmarks.report import Row, time_row
+from benchmarks.report import Pair, Row, time_row
 
 CALLS = 3
+PSUM = "psum in multi-controller JAX"
 
 # The title of each work, and the most that it may take of each peer's time.
 TARGETS = {"large": ("16 x 4 MiB", 0.66), "small": ("1,000 x 4 KiB", 1.0)}
@@ -28,7 +29,7 @@ def run(pairs: int) -> Iterator[Row]:
     with launch.byway("collectives", workers=2, devices=1) as byway:
         with launch.multi_controller("psum", processes=2) as peer:
             for work in TARGETS:
-                yield compare(byway, peer, work, work, "psum in multi-controller JAX", pairs)
+                yield compare(byway, peer, work, work, PSUM, pairs)
         yield from against_tensorflow(byway, pairs)
         yield packing(byway, "loopback", pairs)
     if shutil.which("tc") is None:
@@ -53,10 +54,13 @@ def against_tensorflow(byway: Contestant, pairs: int) -> Iterator[Row]:
 def compare(
     byway: Contestant, peer: Contestant, work: str, request: str, name: str, pairs: int
 ) -> Row:
-    ours, theirs = partial(checked, byway, work, work), partial(checked, peer, work, request)
-    times = per_operation(alternate(ours, theirs, pairs), CALLS)
-    title, target = TARGETS[work]
+    times, (title, target) = race(byway, peer, work, request, pairs), TARGETS[work]
     return time_row(f"All-reduce, {title}", name, times, at_most=target)
+
+
+def race(byway: Contestant, peer: Contestant, work: str, request: str, pairs: int) -> list[Pair]:
+    ours, theirs = partial(checked, byway, work, work), partial(checked, peer, work, request)
+    return per_operation(alternate(ours, theirs, pairs), CALLS)
 
 
 def checked(contestant: Contestant, work: str, request: str) -> Round:

@@ -40,6 +40,8 @@ class Contestant:
         assert process.stdin and process.stdout
         self.name, self.pid = name, process.pid
         self._requests, self._replies, self._log = process.stdin, process.stdout, log
+        # The other processes of the program, which get each request too.
+        self.copies: list[IO[str]] = []
 
     def run(self, work: str, count: int, timeout: float = REPLY_TIMEOUT) -> Round:
         """Have the program do `work`, `count` times over."""
@@ -49,6 +51,8 @@ class Contestant:
     def send(self, request: object) -> None:
         # A program that has ended is reported by `receive`, along with its last words.
         with suppress(BrokenPipeError):
+            for copy in self.copies:
+                print(json.dumps(request), file=copy, flush=True)
             self._requests.write(json.dumps(request).encode() + b"\n")
 
     def receive(self, doing: str, timeout: float = REPLY_TIMEOUT) -> Any:

@@ -20,6 +20,9 @@ SIOCSIFFLAGS = 0x8914
 IFF_UP = 0x1
 IFREQ = struct.Struct("16sH22x")
 
+# A host's link to the switch of `benchmarks.network`, which leads nowhere else.
+LINK = "to-switch"
+
 
 def wrap(command: Sequence[str]) -> list[str]:
     """A command that runs `command` in a namespace of its own."""
@@ -36,8 +39,9 @@ def wrap(command: Sequence[str]) -> list[str]:
 
 
 def require() -> None:
-    """End the process if any interface other than loopback is up."""
-    up = [name for _, name in socket.if_nameindex() if name != "lo" and _flags(name) & IFF_UP]
+    """End the process if any interface is up that could lead out of this machine."""
+    names = {name for _, name in socket.if_nameindex()} - {"lo", LINK}
+    up = [name for name in names if _flags(name) & IFF_UP]
     if up:
         sys.exit(f"error: this must run in a namespace with only loopback, but {up[0]} is up")
 

@@ -36,16 +36,22 @@ def run_models(pairs: int) -> Iterator[Row]:
         byway.run("distilgpt2", 1)
         with launch.multi_controller("models", processes=2) as peer:
             for work, (title, steps) in MODELS.items():
-                yield compare(title, byway, peer, work, steps, pairs)
+                yield compare(title, byway, peer, work, steps, pairs, at_least=1.0)
 
 
 def compare(
-    title: str, ours: Contestant, peer: Contestant, work: str, steps: int, pairs: int
+    title: str,
+    ours: Contestant,
+    peer: Contestant,
+    work: str,
+    steps: int,
+    pairs: int,
+    at_least: float = 0.95,
 ) -> Row:
     rounds = alternate(lambda: ours.run(work, steps), lambda: peer.run(work, steps), pairs)
     for our, their in rounds:
         check_losses(our.value, their.value)
-    return rate_row(title, peer.name, per_operation(rounds, steps), at_least=0.95)
+    return rate_row(title, peer.name, per_operation(rounds, steps), at_least=at_least)
 
 
 def check_losses(ours: list[float], theirs: list[float]) -> None:

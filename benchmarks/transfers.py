@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks import launch, usage
-from benchmarks.contest import BenchmarkError, race
+from benchmarks.contest import BenchmarkError, Contestant, race
 from benchmarks.report import Row, rate_row
 
 HOST_ELEMENTS = 64 << 20
@@ -25,7 +25,7 @@ def run(pairs: int) -> Iterator[Row]:
         before = usage.peak_bytes(cluster.pid)
         for work in ("upload", "download"):
             times = race(byway, peer, work, 1, pairs, HOST_ELEMENTS)
-            yield rate_row(f"{work.capitalize()} of 256 MiB", peer.name, times, at_least=0.8)
+            yield rate_row(f"{work.capitalize()} of 256 MiB", peer.name, times, at_least=0.9)
         title = "Peak RSS of the controller meanwhile"
         yield growth_row(title, cluster.pid, before, RECOVERY_MEMORY + ALLOWED_GROWTH)
     yield passing_through(pairs)
@@ -33,9 +33,13 @@ def run(pairs: int) -> Iterator[Row]:
         launch.byway("moves", workers=2, devices=1) as byway,
         launch.multi_controller("moves", processes=2) as peer,
     ):
-        for work, shards in (("copy", 1), ("reshard", 2)):
-            times = race(byway, peer, work, MOVES, pairs, shards * SHARD_ELEMENTS)
-            yield rate_row(f"{work.capitalize()} of 64 MiB a worker", peer.name, times, at_least=2)
+        yield from moves(byway, peer, pairs)
+
+
+def moves(byway: Contestant, peer: Contestant, pairs: int) -> Iterator[Row]:
+    for work, shards in (("copy", 1), ("reshard", 2)):
+        times = race(byway, peer, work, MOVES, pairs, shards * SHARD_ELEMENTS)
+        yield rate_row(f"{work.capitalize()} of 64 MiB a worker", peer.name, times, at_least=2)
 
 
 def passing_through(pairs: int) -> Row:
