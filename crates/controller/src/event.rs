@@ -132,6 +132,8 @@ pub enum Request {
     Download {
         /// The array.
         array: Handle,
+        /// The number of the shard, which a partitioned array needs.
+        shard: Option<u32>,
         /// The byte strides that the client wants.
         strides: Option<Vec<usize>>,
     },

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use byway_array::{ArraySpec, DeviceList, Shape, Sharding};
-use byway_protocol::{Error, OpId, Regroup, Result, SessionId, WorkerId};
+use byway_protocol::{Error, HostPart, OpId, Regroup, Result, SessionId, WorkerId};
 use rustc_hash::FxHashMap;
 
 use crate::executables::RunEnd;
@@ -42,6 +42,7 @@ pub struct Value {
 enum Step {
     Task(FeatureTask),
     Regroup(Vec<Value>, Regroup),
+    Upload(ArraySpec, Vec<HostPart>),
 }
 
 /// A task for one of the workers' features.
@@ -122,6 +123,12 @@ impl Plan {
         self.value(Arc::new(to))
     }
 
+    /// An array from host buffers.
+    pub fn upload(&mut self, spec: ArraySpec, parts: Vec<HostPart>) -> Value {
+        self.steps.push(Step::Upload(spec.clone(), parts));
+        self.value(Arc::new(spec))
+    }
+
     /// One array from single shards.
     pub fn assemble(&mut self, shards: Vec<Value>, shape: &Shape, on: &Sharding) -> Result<Value> {
         let first = shards.first().ok_or_else(|| Error::invalid("no shards to assemble"))?;
@@ -169,6 +176,7 @@ impl Controller {
         for step in steps {
             let made = match step {
                 Step::Regroup(inputs, how) => self.regroup(session, &select(&arrays, &inputs), how),
+                Step::Upload(spec, parts) => self.upload_parts(session, spec, parts),
                 Step::Task(task) => {
                     let inputs = select(&arrays, &task.inputs);
                     self.run_feature(session, task, inputs).map(|(op, outputs)| {

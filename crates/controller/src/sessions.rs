@@ -125,8 +125,8 @@ impl Controller {
                     uploads.into_iter().map(|one| self.upload(session, one)).collect();
                 all.into_iter().collect::<Result<()>>()?
             }
-            Request::Download { array, strides } => {
-                return self.download(session, array, strides).map(Some);
+            Request::Download { array, shard, strides } => {
+                return self.download(session, array, shard, strides).map(Some);
             }
             Request::Regroup { inputs, results, donate, how } => {
                 let arrays = self.arrays(session, &inputs);

@@ -78,12 +78,23 @@ impl Controller {
     /// Queues an upload and binds its handle, to the error if it is refused.
     pub(crate) fn upload(&mut self, session: SessionId, upload: Upload) -> Result<()> {
         let Upload { result, spec, parts } = upload;
+        let array = self.upload_parts(session, spec, parts);
+        self.bind(session, &[result], array)
+    }
+
+    /// Queues an upload. If it is refused, its host buffers are thrown away.
+    pub(crate) fn upload_parts(
+        &mut self,
+        session: SessionId,
+        spec: ArraySpec,
+        parts: Vec<HostPart>,
+    ) -> Result<Vec<Array>> {
         let host_buffers = parts.iter().map(|part| part.host_buffer).collect();
         let array = self.queue_upload(session, spec, parts);
         if array.is_err() {
             self.actions.push_back(Action::Discard(session, host_buffers));
         }
-        self.bind(session, &[result], array)
+        array
     }
 
     fn queue_upload(
@@ -126,15 +137,23 @@ impl Controller {
         &mut self,
         session: SessionId,
         handle: Handle,
+        shard: Option<u32>,
         strides: Option<Vec<usize>>,
     ) -> Result<Response> {
         let array = self.arrays(session, &[handle])?.remove(0);
         let is_small = array.spec.shard_spec().is_ok_and(|shard| shard.bytes() <= INLINE_BYTES);
         let is_soon = is_small && self.is_nearly_idle(session);
-        if array.spec.devices().len() > 1 && array.spec.sharding().tiling != Tiling::Replicated {
+        let shards = array.spec.devices().len();
+        if shard.is_none() && shards > 1 && array.spec.sharding().tiling != Tiling::Replicated {
             return Err(Error::invalid("a partitioned array is downloaded shard by shard"));
         }
-        let shard = array.shard(0);
+        let number = shard.unwrap_or(0) as usize;
+        if number >= shards {
+            return Err(Error::invalid(format!(
+                "an array of {shards} shards has no shard {number}"
+            )));
+        }
+        let shard = array.shard(number);
         let op_spec = OpSpec {
             label: "download".into(),
             workers: Arc::new([self.placements.home(shard.device)]),

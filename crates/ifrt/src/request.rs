@@ -1,7 +1,7 @@
 //! Requests of the session stream, as checked types.
 
 use byway_array::{DType, MemoryKind, Shape};
-use byway_protocol::{Code, Error, Execute, Handle, HostPart, Regroup, Result, Upload};
+use byway_protocol::{Code, Error, Execute, Handle, HostPart, Regroup, Result, Ticket, Upload};
 
 use crate::program::{self, unsupported};
 use crate::proto::ifrt_request::Request as Wire;
@@ -127,6 +127,7 @@ fn check(wire: Wire, results: &mut Vec<Handle>, host_buffers: &mut Vec<Handle>) 
                 wants_status: options.fill_status,
                 status: (run.result_status_handle != 0).then_some(Handle(run.result_status_handle)),
                 stream: options.execution_stream_id as u64,
+                ticket: Ticket(options.launch_id as u32),
             })
         }
         Wire::InitRequest(_) => Request::Init,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{CallbackQueueId, LogRequest, Output, WorkerId};
+use crate::{CallbackQueueId, LogRequest, Output, Ticket, WorkerId};
 
 /// What can be asked of a controller from outside a JAX session.
 #[derive(Debug, Serialize, Deserialize)]
@@ -85,6 +85,24 @@ pub enum SessionRequest {
         timeout: Option<Duration>,
         /// Only the colocated calls of this execution stream.
         stream: Option<u64>,
+    },
+    /// Gives shards of the array that a ticket stands for, in this order. Their bytes are the
+    /// payloads of empty responses, and a response without a payload follows them.
+    Download {
+        /// The launch id of the run that was given the array.
+        ticket: Ticket,
+        /// The numbers of the shards.
+        shards: Vec<u32>,
+    },
+    /// Announces the host buffers of an upload. After the response, each chunk follows as a payload
+    /// of `Some(part)`, and then a `None`, which gets a second response.
+    Upload {
+        /// The launch id of the run that makes the array.
+        ticket: Ticket,
+        /// How many there are.
+        parts: u32,
+        /// The bytes of each.
+        size: u64,
     },
     /// Sets the logging levels that go with each colocated call.
     SetLogging(Bytes),

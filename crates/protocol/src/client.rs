@@ -2,10 +2,23 @@
 
 use byway_array::{ArraySpec, DeviceId, DeviceList, MemoryKind, Shape, Sharding};
 
+use serde::{Deserialize, Serialize};
+
 use crate::Handle;
 
 /// The client's own handles stay below 2^48. The controller gives out those above this one.
 pub const FIRST_SERVER_HANDLE: u64 = (1 << 48) + 2;
+
+/// Pairs a run of a plugin program with a direct upload or download. It is that run's launch id.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Ticket(pub u32);
+
+impl Ticket {
+    /// The name of one part of a direct upload. It is above all other handles.
+    pub fn host_buffer(self, part: u32) -> Handle {
+        Handle(1 << 63 | u64::from(self.0) << 32 | u64::from(part))
+    }
+}
 
 /// One array to make from host buffers.
 #[derive(Debug)]
@@ -66,4 +79,6 @@ pub struct Execute {
     pub status: Option<Handle>,
     /// The same for all runs from one thread of the client.
     pub stream: u64,
+    /// Its launch id.
+    pub ticket: Ticket,
 }

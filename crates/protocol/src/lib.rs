@@ -24,7 +24,7 @@ mod team;
 
 pub use admin::Readiness;
 pub use admin::{AdminRequest, CallbackAnswer, CallbackMessage, SessionRequest, TraceClock};
-pub use client::{Execute, FIRST_SERVER_HANDLE, HostPart, Regroup, Upload};
+pub use client::{Execute, FIRST_SERVER_HANDLE, HostPart, Regroup, Ticket, Upload};
 pub use codec::{decode, encode};
 pub use colocated::{COLOCATED, ColocatedCall, ColocatedRequest, HOST, HostRequest, Import};
 pub use command::{Command, HEARTBEAT, Launch, Lease, WorkerRequest, launch_id};

@@ -40,11 +40,19 @@ impl Connection {
         py: Python<'_>,
         request: AdminRequest,
     ) -> PyResult<T> {
+        self.with_client(py, async move |client| client.call(&request).await)
+    }
+
+    pub fn with_client<T: Send>(
+        &self,
+        py: Python<'_>,
+        talk: impl AsyncFnOnce(&mut AdminClient) -> byway_protocol::Result<T> + Send,
+    ) -> PyResult<T> {
         py.detach(|| {
             let mut open = self.0.lock();
             let (mut client, runtime) =
                 open.take().ok_or_else(|| ClusterError::new_err("the connection is closed"))?;
-            let reply = wait(&runtime, async { Ok(client.call(&request).await) })?;
+            let reply = wait(&runtime, async { Ok(talk(&mut client).await) })?;
             *open = Some((client, runtime));
             reply.map_err(to_python)
         })
@@ -163,7 +171,7 @@ impl Connection {
         py.detach(|| self.0.lock().as_ref().is_some_and(|(client, _)| client.is_encrypted()))
     }
 
-    fn close(&self, py: Python<'_>) {
+    pub fn close(&self, py: Python<'_>) {
         py.detach(|| drop(self.0.lock().take()));
     }
 }

@@ -9,6 +9,7 @@ mod checkpoint;
 mod client;
 mod colocated;
 mod connection;
+mod direct;
 mod engine;
 mod errors;
 mod hlo;
@@ -76,6 +77,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     profile::register(module)?;
     module.add_class::<session::Session>()?;
     module.add_class::<connection::Connection>()?;
+    module.add_class::<direct::Download>()?;
     module.add_class::<memory::SharedBytes>()?;
     module.add_class::<platform::Place>()
 }

@@ -32,15 +32,15 @@ pub fn spec(spec: &ShardSpec) -> (&'static str, Vec<usize>, &'static str) {
 }
 
 /// Memory that a Python object keeps alive.
-struct Lent<T> {
-    _owner: T,
-    address: usize,
-    len: usize,
+pub struct Lent<T> {
+    pub _owner: T,
+    pub address: usize,
+    pub len: usize,
 }
 
 impl<T> AsRef<[u8]> for Lent<T> {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: `borrow` and `view` state what their callers promise of this memory.
+        // SAFETY: whoever makes one sees to it that the owner keeps this memory valid.
         unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len) }
     }
 }

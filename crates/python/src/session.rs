@@ -1,15 +1,18 @@
 //! Requests about one JAX session, from any thread. They never wait behind that session.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use byway_protocol::{AdminRequest, CallbackQueueId, SessionRequest};
+use byway_protocol::{AdminRequest, CallbackQueueId, SessionRequest, Ticket};
 use parking_lot::Mutex;
+use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use serde::de::DeserializeOwned;
 
 use crate::connection::Connection;
+use crate::direct::{self, Download};
 
 const IDLE_CONNECTIONS: usize = 4;
 
@@ -20,7 +23,7 @@ pub struct Session {
     address: String,
     #[pyo3(get)]
     secret: u64,
-    idle: Mutex<Vec<Connection>>,
+    idle: Mutex<Vec<Arc<Connection>>>,
 }
 
 type Files<'py> = Vec<(Bound<'py, PyBytes>, Bound<'py, PyBytes>)>;
@@ -31,9 +34,19 @@ impl Session {
         py: Python<'_>,
         request: SessionRequest,
     ) -> PyResult<T> {
+        self.with_connection(py, |it| it.call(py, AdminRequest::Session(self.secret, request)))
+    }
+
+    /// A connection is used again only if all has gone well.
+    fn with_connection<T>(
+        &self,
+        py: Python<'_>,
+        talk: impl FnOnce(&Arc<Connection>) -> PyResult<T>,
+    ) -> PyResult<T> {
         let idle = self.idle.lock().pop();
-        let connection = idle.map_or_else(|| Connection::new(py, &self.address, None), Ok)?;
-        let reply = connection.call(py, AdminRequest::Session(self.secret, request))?;
+        let open = || Connection::new(py, &self.address, None).map(Arc::new);
+        let connection = idle.map_or_else(open, Ok)?;
+        let reply = talk(&connection).inspect_err(|_| connection.close(py))?;
         let mut idle = self.idle.lock();
         if idle.len() < IDLE_CONNECTIONS {
             idle.push(connection);
@@ -69,6 +82,27 @@ impl Session {
         stream: Option<u64>,
     ) -> PyResult<(usize, Vec<String>)> {
         self.call(py, SessionRequest::Finish { timeout: seconds.map(Duration::from_secs), stream })
+    }
+
+    /// Has `read` take all bytes of these shards from a [`Download`].
+    fn download(&self, ticket: u32, shards: Vec<u32>, read: &Bound<'_, PyAny>) -> PyResult<()> {
+        let request = SessionRequest::Download { ticket: Ticket(ticket), shards };
+        let (py, request) = (read.py(), AdminRequest::Session(self.secret, request));
+        self.with_connection(py, |connection| {
+            connection.with_client(py, async |client| Ok(client.send(&request)))?;
+            read.call1((Download(connection.clone()),))?;
+            connection.with_client(py, async |client| client.response().await)
+        })
+    }
+
+    fn upload<'py>(
+        &self,
+        ticket: u32,
+        parts: Vec<PyBuffer<u8>>,
+        start: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let names = (self.secret, Ticket(ticket));
+        self.with_connection(start.py(), |it| direct::upload(it, names, parts, start))
     }
 
     fn set_logging(&self, py: Python<'_>, levels: &[u8]) -> PyResult<()> {

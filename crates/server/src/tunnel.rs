@@ -12,6 +12,7 @@ use byway_transport::{
     Address, Credentials, HANDSHAKE_TIMEOUT, Incoming, Listener, Protocol, Role, Stream,
     Unauthenticated, dial,
 };
+use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 use tokio::time::timeout;
 
@@ -99,6 +100,10 @@ async fn copy(
 ) -> std::io::Result<()> {
     let mut buffer = Vec::with_capacity(BUFFER_BYTES);
     while from.read_buf(&mut buffer).await? > 0 {
+        // TLS gives one record at a time, and each write is a system call.
+        while buffer.len() < BUFFER_BYTES
+            && let Some(1..) = from.read_buf(&mut buffer).now_or_never().transpose()?
+        {}
         to.write_all(&buffer).await?;
         to.flush().await?;
         buffer.clear();

@@ -7,7 +7,9 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::io::{
+    AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, ReadBuf,
+};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 
@@ -20,20 +22,36 @@ const PROBE: Duration = Duration::from_secs(3);
 /// The most that a heartbeat or an abort waits for in this process, and about as much in the kernel.
 pub const FRAGMENT_BYTES: usize = 256 << 10;
 
+/// The most that TLS reads or writes in one system call. It is meant to stay in a core's cache.
+const TLS_BUFFER_BYTES: usize = 128 << 10;
+
 /// An open connection.
 pub enum Stream {
     /// Between processes of one user on one machine.
     Plain(TcpStream),
     /// Between holders of the same credentials.
-    Tls(Box<TlsStream<TcpStream>>),
+    Tls(Box<TlsStream<BufReader<TcpStream>>>),
 }
 
 impl Stream {
+    /// A socket for TLS to read from. By itself, rustls would make a system call for every 4 KiB.
+    pub(crate) fn buffered(socket: TcpStream) -> BufReader<TcpStream> {
+        BufReader::with_capacity(TLS_BUFFER_BYTES, socket)
+    }
+
+    pub(crate) fn encrypted(mut tls: TlsStream<BufReader<TcpStream>>) -> Self {
+        match &mut tls {
+            TlsStream::Client(tls) => tls.get_mut().1.set_buffer_limit(Some(TLS_BUFFER_BYTES)),
+            TlsStream::Server(tls) => tls.get_mut().1.set_buffer_limit(Some(TLS_BUFFER_BYTES)),
+        }
+        Self::Tls(Box::new(tls))
+    }
+
     /// The socket that carries it.
     pub fn socket(&self) -> &TcpStream {
         match self {
             Self::Plain(socket) => socket,
-            Self::Tls(tls) => tls.get_ref().0,
+            Self::Tls(tls) => tls.get_ref().0.get_ref(),
         }
     }
 

@@ -13,10 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src.interpreters import pxla
-from jax.extend import ifrt_programs
 from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
+from byway import _plugin_programs
 from byway._checkpoints import metrics
 
 _REPORT_BYTES = 256
@@ -153,17 +153,14 @@ class _Run:
             for entry in entries
         ]
         request = {f"{direction}_requests": requests, "report": True, **options}
-        text = json.dumps({f"bulk_persistence_{direction}_request": request})
 
         everywhere = {d for sharding in {e.sharding for e in entries} for d in devices_of(sharding)}
         devices = sorted(everywhere, key=lambda device: device.id)
         rows = NamedSharding(Mesh(np.array(devices), ("rows",)), P("rows"))
         report = Entry("", (len(devices), _REPORT_BYTES), np.dtype(np.uint8), rows)
         outputs = [report] if inputs else [*entries, report]
-        programs = ifrt_programs.ifrt_programs
-        self._executable = devices[0].client.compile_ifrt_program(
-            programs.make_plugin_program(text), programs.make_plugin_compile_options()
-        )
+        plugin = f"bulk_persistence_{direction}_request"
+        self._executable = _plugin_programs.load(devices[0].client, plugin, request)
         results = self._executable.execute_sharded(inputs, with_tokens=True)
         handlers = pxla.global_avals_to_results_handler(
             [jax.core.ShapedArray(output.shape, output.dtype) for output in outputs],
@@ -185,12 +182,10 @@ class _Run:
 
 
 def _place(sharding: Any, rank: int) -> dict[str, object]:
-    hlo = sharding._to_xla_hlo_sharding(rank).to_proto().SerializeToString()
-    return {
-        "b64_hlo_sharding_string": base64.b64encode(hlo).decode(),
-        "devices": {"device_ids": [device.id for device in devices_of(sharding)]},
-        "memory_kind": sharding.memory_kind,
-    }
+    """pathwaysutils has another name for the sharding in these requests."""
+    place = _plugin_programs.place(sharding, rank)
+    place["b64_hlo_sharding_string"] = place.pop("xla_hlo_sharding")
+    return place
 
 
 def _base64(text: str) -> str:

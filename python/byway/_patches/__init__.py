@@ -238,7 +238,15 @@ PATCHES = (
         },
         after=_SERIALIZER,
     ),
-    Patch("downloads", {_ARRAY + "ArrayImpl._value.fget": None, _ARRAY + "Shard.__init__": None}),
+    Patch(
+        "downloads",
+        {
+            _ARRAY + "ArrayImpl._value.fget": None,
+            _ARRAY + "ArrayImpl.copy_to_host_async": None,
+            _ARRAY + "Shard.__init__": None,
+        },
+    ),
+    Patch("prefetch", {"jax._src.api:copy_to_host_async": None}),
     Patch("packing", {"jax._src.api:device_get": None, _PXLA + "_shard_np_array": None}),
     Patch(
         "pathwaysutils",

@@ -10,10 +10,9 @@ from typing import Any, cast
 import jax
 from jax._src import util, xla_bridge
 from jax.extend import backend
-from jax.extend.ifrt_programs import ifrt_programs
 from jaxlib import utils
 
-from byway import _native, _threads
+from byway import _native, _plugin_programs, _threads
 from byway._native import Session
 from byway._patches import _installer, flusher
 
@@ -102,10 +101,8 @@ def make_stock_client() -> Any:
 
 def fence(client: Any) -> None:
     """Returns when the controller has taken all requests that the client has sent, or has gone."""
-    program = ifrt_programs.make_plugin_program('{"fence_request": {}}')
-    options = ifrt_programs.make_plugin_compile_options()
     with suppress(jax.errors.JaxRuntimeError):
-        _threads.interruptibly(lambda: client.compile_ifrt_program(program, options))
+        _threads.interruptibly(lambda: _plugin_programs.load(client, "fence_request", {}))
 
 
 def platform_of_target() -> str:

@@ -1,11 +1,11 @@
-"""Says once that it is slow to pull much of a cluster's sharded arrays through the client."""
+"""Reading an array's value, and saying once that much of that is slow for sharded arrays."""
 
 import logging
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from byway._patches import backend, scalars
+from byway._patches import backend, prefetch, scalars
 
 _NOTICE_BYTES = 1 << 30
 
@@ -22,8 +22,10 @@ def fget(stock: Callable[[Any], Any], self: Any) -> Any:
     """The getter of an array's value on the host."""
     if self._npy_value is None:
         scalars.before_read(self)
-    if self._npy_value is not None or _pulled > _NOTICE_BYTES:
+    if self._npy_value is not None:
         return stock(self)
+    if (value := prefetch.value_of(self)) is not None:
+        self._npy_value = value
     value = stock(self)
     if (
         value.nbytes >= _LEAST_BYTES
@@ -32,6 +34,11 @@ def fget(stock: Callable[[Any], Any], self: Any) -> Any:
     ):
         _count(value.nbytes)
     return value
+
+
+def copy_to_host_async(stock: Callable[[Any], None], self: Any) -> None:
+    if not prefetch.start(self):
+        stock(self)
 
 
 def init(

@@ -5,8 +5,6 @@ bytes with the sharding of the arrays in it, which the workers put together or t
 travels as any other array does.
 """
 
-import base64
-import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +14,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax._src import config, core, dtypes
-from jax._src.array import ArrayImpl
 from jax._src.interpreters import pxla
-from jax.extend.ifrt_programs import ifrt_programs
 
-from byway._patches import backend, callbacks
+from byway import _plugin_programs
+from byway._patches import backend, direct
+from byway._patches.direct import NDArray
 
 # Fewer arrays are as quick one by one.
 LEAST_ARRAYS = 8
@@ -28,10 +26,6 @@ LEAST_ARRAYS = 8
 # A shard of a pack travels among the commands, and a replay compares it with what was read.
 _PACK_BYTES = 64 << 10
 _SHARD_BYTES = _PACK_BYTES // LEAST_ARRAYS
-
-_DTYPES = {np.dtype(code) for code in "?bhiqBHIQefdFD"} | {np.dtype(dtypes.bfloat16)}
-
-type NDArray = np.ndarray[Any, Any]
 
 
 class Grid(NamedTuple):
@@ -58,11 +52,14 @@ class Grid(NamedTuple):
 
 def device_get(stock: Callable[..., Any], x: Any) -> Any:
     leaves, tree = jax.tree.flatten(x)
+    if len(leaves) == 1 and direct.can_download(leaves[0]):
+        # There is nothing to wait for beside it.
+        return jax.tree.unflatten(tree, [leaves[0].__array__()])
     if len(leaves) < LEAST_ARRAYS or not backend.clients():
         return stock(x)
     download(leaves, all_at_once=True)
     # jaxlib would fetch them again, since it knows only the values that it has fetched itself.
-    known = [_is_live(leaf) and leaf._npy_value is not None for leaf in leaves]
+    known = [direct.is_live(leaf) and leaf._npy_value is not None for leaf in leaves]
     leaves = [x._npy_value if is_known else x for x, is_known in zip(leaves, known, strict=True)]
     return jax.tree.unflatten(tree, stock(leaves))
 
@@ -73,12 +70,12 @@ def download(leaves: Sequence[Any], *, all_at_once: bool = False) -> None:
     A pack that fails is left out, so that reading its arrays one by one raises the right error.
     With `all_at_once`, the other leaves are on their way meanwhile.
     """
-    if not _may_pack(config.transfer_guard_device_to_host):
+    if not direct.is_allowed(config.transfer_guard_device_to_host):
         return
     unread = {
         number: (leaf.aval, leaf.sharding)
         for number, leaf in enumerate(leaves)
-        if _is_live(leaf) and leaf._npy_value is None
+        if direct.is_live(leaf) and leaf._npy_value is None
     }
     started = []
     for grid, numbers, avals in _packs(unread):
@@ -104,13 +101,13 @@ def shard_np_array(
     layouts: Sequence[Any],
     copy_semantics: Sequence[Any],
 ) -> Any:
-    if len(xs) < LEAST_ARRAYS or not _may_pack(config.transfer_guard_host_to_device):
+    if len(xs) < LEAST_ARRAYS or not direct.is_allowed(config.transfer_guard_host_to_device):
         return stock(xs, shardings, layouts, copy_semantics)
     plain = {
         number: (core.shaped_abstractify(x), shardings[number])
         for number, x in enumerate(xs)
         if layouts[number] is None
-        and x.dtype in _DTYPES
+        and x.dtype in direct.DTYPES
         and x.dtype == dtypes.canonicalize_dtype(x.dtype)
     }
     results: dict[int, Any] = {}
@@ -124,22 +121,6 @@ def shard_np_array(
     columns = ([column[n] for n in rest] for column in (xs, shardings, layouts, copy_semantics))
     results.update(zip(rest, stock(*columns), strict=True))
     return [results[number] for number in range(len(xs))]
-
-
-def _is_live(leaf: Any) -> bool:
-    if type(leaf) is not ArrayImpl:
-        return False
-    try:
-        # In a forked child, this also refuses the arrays of the parent.
-        leaf._check_if_deleted()
-    except RuntimeError:
-        return False
-    return True
-
-
-def _may_pack(guard: Any) -> bool:
-    """A transfer guard names each array, and a callback may start no work on the cluster."""
-    return guard.value in (None, "allow") and not callbacks.is_in_callback()
 
 
 def _packs(arrays: dict[int, tuple[Any, Any]]) -> Iterator[tuple[Grid, list[int], tuple[Any, ...]]]:
@@ -164,7 +145,7 @@ def _packs(arrays: dict[int, tuple[Any, Any]]) -> Iterator[tuple[Grid, list[int]
 
 def _fits(grid: Grid, aval: Any) -> bool:
     return (
-        aval.dtype in _DTYPES
+        aval.dtype in direct.DTYPES
         and aval.ndim >= len(grid.tiles)
         and not any(size % tiles for size, tiles in zip(aval.shape, grid.tiles, strict=False))
         and 0 < grid.shard_bytes(aval) <= _SHARD_BYTES
@@ -217,16 +198,8 @@ def _compile(
     plugin: str, grid: Grid, results: Sequence[Any], sharding: Any, **request: Any
 ) -> Callable[[list[Any]], Any]:
     """A program that `crates/server/src/plugins/packing.rs` reads, as a function of arrays."""
-    hlo = grid.sharding._to_xla_hlo_sharding(len(grid.tiles) + 1).to_proto().SerializeToString()
-    request["place"] = {
-        "devices": {"device_ids": [device.id for device in sharding._device_assignment]},
-        "xla_hlo_sharding": base64.b64encode(hlo).decode(),
-        "memory_kind": grid.sharding.memory_kind,
-    }
-    executable = backend.client_of(sharding).compile_ifrt_program(
-        ifrt_programs.make_plugin_program(json.dumps({plugin: request})),
-        ifrt_programs.make_plugin_compile_options(),
-    )
+    request["place"] = _plugin_programs.place(grid.sharding, len(grid.tiles) + 1)
+    executable = _plugin_programs.load(backend.client_of(sharding), plugin, request)
     handlers = [
         pxla.global_aval_to_result_handler(
             core.update_aval_with_sharding(aval, sharding), sharding, True

@@ -3,7 +3,7 @@
 The stock client reads an array's own memory, later and from another thread. It refuses negative
 and zero strides, sends a view's whole span, and lets uploads pile up without bound. Here each shard
 is copied once, densely, at the call, and a caller that runs far ahead waits. A large dense shard is
-not copied: the call waits until it has left instead.
+not copied: the call uploads it directly instead, and waits until it has left.
 
 Every array passes `batched_device_put` for that. jaxlib has two short cuts around that function, in
 `shard_args` and in the calls of compiled functions, and the other wrappers close those.
@@ -22,7 +22,7 @@ from jax._src import tree_util
 from jax._src.interpreters import pxla
 from jaxlib import _jax
 
-from byway._patches import backend, callbacks, constants, pacing
+from byway._patches import backend, callbacks, constants, direct, pacing
 
 # A new upload waits while this much has not left the process. Each one holds a thread until then.
 _UNSENT_BYTES = 256 << 20
@@ -60,6 +60,9 @@ def batched_device_put(
     _wait_while(_is_full)
     copies: dict[Any, Any] = {}
     xs = [_copy(x, copies) if isinstance(x, np.ndarray) else x for x in xs]
+    is_lent = not all(copy.flags.owndata for copy in copies.values())
+    if is_lent and (result := _upload_directly(aval, sharding, xs, *args, **kw)) is not None:
+        return result
     result = stock(aval, sharding, xs, *args, **kw)
     # Only now: a traceback could keep the copies of a refused upload alive for ever.
     lent = [weakref.ref(copy) for copy in copies.values() if not copy.flags.owndata]
@@ -109,6 +112,12 @@ def create_cpp_call(stock: Callable[..., Any], self: Any, params: Any) -> Any:
         return _jax.pjit(name, None, cache_miss, [], [], keys, registry, pxla.cc_shard_arg)
 
     return constants.renew_after_losses(self, params, create)
+
+
+def _upload_directly(
+    aval: Any, sharding: Any, xs: Any, devices: Any, committed: bool = True, *_: Any, **__: Any
+) -> Any:
+    return direct.upload(aval, sharding, xs, devices, committed)
 
 
 def _divert(data: Any, args: Sequence[Any]) -> Any:

@@ -1,8 +1,6 @@
 """Reductions on a cluster, as plugin programs. The package's only use of private JAX names."""
 
-import base64
 import functools
-import json
 import math
 import struct
 from collections.abc import Sequence
@@ -12,9 +10,9 @@ from typing import Any
 import jax
 from jax._src import core
 from jax._src.interpreters import pxla
-from jax.extend.ifrt_programs import ifrt_programs
 from jax.sharding import Sharding
 
+from byway import _plugin_programs
 from byway._patches import backend
 from byway.collectives._packing import packs
 from byway.collectives._reduction import Arithmetic, Leaf, Place, Reduction
@@ -33,9 +31,8 @@ class Program:
         leaves = reduction.leaves
         sizes = [(leaf.dtype, math.prod(leaf.shape) * leaf.dtype.itemsize) for leaf in leaves]
         plan = packs(sizes, reduction.hints.bytes_per_pack)
-        self._executable = client.compile_ifrt_program(
-            ifrt_programs.make_plugin_program(_request(reduction, plan)),
-            ifrt_programs.make_plugin_compile_options(),
+        self._executable = _plugin_programs.load(
+            client, "reduction_request", _request(reduction, plan)
         )
         sent = [index for pack in plan for index in pack]
         self._argument_order = _spread(sent, [len(leaf.sources) for leaf in leaves])
@@ -70,7 +67,7 @@ def _handler(shape: tuple[int, ...], dtype: Any, target: Place) -> Any:
     return pxla.global_aval_to_result_handler(aval, target.sharding, target.committed)
 
 
-def _request(reduction: Reduction, plan: list[list[int]]) -> str:
+def _request(reduction: Reduction, plan: list[list[int]]) -> dict[str, Any]:
     """What `crates/server/src/plugins/reduction/request.rs` reads."""
     places: dict[tuple[Place, int], int] = {}
 
@@ -86,14 +83,13 @@ def _request(reduction: Reduction, plan: list[list[int]]) -> str:
             "via": leaf.via and number(leaf.via),
         }
 
-    request = {
+    return {
         "call": reduction.call,
         "arithmetic": _arithmetic(reduction.arithmetic),
         "timeout_seconds": reduction.hints.timeout_seconds,
         "packs": [[entry(reduction.leaves[index]) for index in pack] for pack in plan],
         "places": [_place(place, rank) for place, rank in places],
     }
-    return json.dumps({"reduction_request": request})
 
 
 def _arithmetic(arithmetic: Arithmetic) -> object:
@@ -105,11 +101,4 @@ def _arithmetic(arithmetic: Arithmetic) -> object:
 
 
 def _place(place: Place, rank: int) -> dict[str, Any]:
-    devices: Sequence[Any] = place.sharding._device_assignment
-    hlo = place.sharding._to_xla_hlo_sharding(rank).to_proto().SerializeToString()
-    return {
-        "party": place.party,
-        "devices": {"device_ids": [device.id for device in devices]},
-        "xla_hlo_sharding": base64.b64encode(hlo).decode(),
-        "memory_kind": place.sharding.memory_kind,
-    }
+    return {"party": place.party, **_plugin_programs.place(place.sharding, rank)}

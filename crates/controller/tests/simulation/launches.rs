@@ -130,6 +130,7 @@ impl Turn<'_> {
 
     pub fn run_of(&mut self, executable: Handle, args: &[&Held], results: usize) -> Execute {
         Execute {
+            ticket: Default::default(),
             executable,
             args: args.iter().map(|arg| arg.handle).collect(),
             keep: Vec::new(),

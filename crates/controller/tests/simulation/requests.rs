@@ -223,7 +223,7 @@ impl Turn<'_> {
 
     fn download(&mut self, whole: &Held, shard: usize) {
         let singles = self.singles(whole);
-        let download = Request::Download { array: singles[shard], strides: None };
+        let download = Request::Download { array: singles[shard], shard: None, strides: None };
         let Response::Downloading { op, .. } = self.ask(download) else { panic!("no download") };
         let shard = whole.shards[shard];
         let workers = vec![self.fabric.home(shard.device)];

@@ -118,6 +118,7 @@ impl Cluster {
     /// A run with a fresh handle for its result.
     pub fn run_of(&mut self, program: Loaded, args: &[Handle]) -> Execute {
         Execute {
+            ticket: Default::default(),
             executable: program.handle,
             args: args.to_vec(),
             keep: Vec::new(),

@@ -4,7 +4,7 @@
 //! plain. The last process holds an array, and the first is a contestant of the benchmarks that
 //! sends or fetches it. Both ends use the same memory in every round.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufReader, IoSlice, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,6 +22,9 @@ use rustls::{
 const ELEMENTS: usize = 64 << 20;
 const ONE: [u8; 4] = 1f32.to_ne_bytes();
 const RELAY_BYTES: usize = 256 << 10;
+
+/// As much as byway's TLS reads or writes in one system call.
+const TLS_BUFFER_BYTES: usize = 128 << 10;
 
 /// The byte that starts a round.
 const UPLOAD: u8 = 0;
@@ -132,7 +135,9 @@ fn accept(address: SocketAddr, credentials: &Path) -> Result<Hop> {
             vec![CertificateDer::from_pem_file(credentials)?],
             PrivateKeyDer::from_pem_file(credentials)?,
         )?;
-    Ok(Box::new(StreamOwned::new(ServerConnection::new(Arc::new(config))?, socket)))
+    let mut tls = ServerConnection::new(Arc::new(config))?;
+    tls.set_buffer_limit(Some(TLS_BUFFER_BYTES));
+    Ok(Box::new(StreamOwned::new(tls, Buffered::new(socket))))
 }
 
 fn dial(address: SocketAddr, credentials: &Path) -> Result<Hop> {
@@ -147,11 +152,41 @@ fn dial(address: SocketAddr, credentials: &Path) -> Result<Hop> {
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots)
         .with_no_client_auth();
-    let tls = ClientConnection::new(Arc::new(config), "byway".try_into()?)?;
-    Ok(Box::new(StreamOwned::new(tls, socket)))
+    let mut tls = ClientConnection::new(Arc::new(config), "byway".try_into()?)?;
+    tls.set_buffer_limit(Some(TLS_BUFFER_BYTES));
+    Ok(Box::new(StreamOwned::new(tls, Buffered::new(socket))))
 }
 
 #[allow(deprecated, reason = "it is the one that byway uses")]
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
+}
+
+/// A socket whose reads are buffered.
+struct Buffered(BufReader<TcpStream>);
+
+impl Buffered {
+    fn new(socket: TcpStream) -> Self {
+        Self(BufReader::with_capacity(TLS_BUFFER_BYTES, socket))
+    }
+}
+
+impl Read for Buffered {
+    fn read(&mut self, place: &mut [u8]) -> io::Result<usize> {
+        self.0.read(place)
+    }
+}
+
+impl Write for Buffered {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.get_mut().write(bytes)
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.0.get_mut().write_vectored(slices)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }

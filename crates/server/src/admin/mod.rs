@@ -1,5 +1,6 @@
 //! Answers the `byway` command and the client package, whose requests never wait behind a session.
 
+mod direct;
 mod dump;
 mod imports;
 mod session;
@@ -8,9 +9,9 @@ use bytes::Bytes;
 use byway_controller::{Event, Response};
 use byway_protocol::{
     AdminRequest, CallbackMessage, CallbackQueueId, Code, Error, LogLine, LogRequest, Output,
-    Result, WorkerId, encode,
+    Result, SessionRequest, WorkerId, encode,
 };
-use byway_transport::Stream;
+use byway_transport::{Outbox, Stream};
 
 use crate::calibrations::Calibration;
 use crate::driver::{Driver, Waiter};
@@ -25,6 +26,7 @@ struct Connection {
     calibration: Option<Calibration>,
     trace: Option<Trace>,
     lines: Option<Reader>,
+    outbox: Outbox,
 }
 
 pub async fn serve(observer: Observer, stream: Stream) {
@@ -32,14 +34,26 @@ pub async fn serve(observer: Observer, stream: Stream) {
     let (callback_queues, calibration, trace, lines) = Default::default();
     let driver = observer.driver.clone();
     let mut connection =
-        Connection { driver, observer, callback_queues, calibration, trace, lines };
+        Connection { driver, observer, callback_queues, calibration, trace, lines, outbox };
     let mut next = inbox.next().await;
     while let Ok(frame) = next {
+        if let AdminRequest::Session(secret, SessionRequest::Upload { ticket, parts, size }) =
+            frame.message
+        {
+            let Connection { driver, outbox, .. } = &connection;
+            let upload = async {
+                let id = driver.read(|core| core.sessions.with_secret(secret))?;
+                direct::upload(driver, id, (ticket, parts, size), &mut inbox, outbox).await
+            };
+            outbox.send(&upload.await.map(|()| Bytes::new()));
+            next = inbox.next().await;
+            continue;
+        }
         // Reading on shows when the caller hangs up on a request that waits.
         let mut following = std::pin::pin!(inbox.next());
         tokio::select! {
             biased;
-            answer = connection.answer(frame.message) => outbox.send(&answer),
+            answer = connection.answer(frame.message) => connection.outbox.send(&answer),
             _ = &mut following => break,
         }
         next = following.await;
@@ -116,7 +130,7 @@ impl Connection {
             AdminRequest::ProfileClock => encode(&tracer.clock().ok_or_else(no_trace)?),
             AdminRequest::Session(secret, request) => {
                 let id = driver.read(|core| core.sessions.with_secret(secret))?;
-                session::answer(driver, id, request, &mut self.lines).await?
+                session::answer(driver, id, request, &mut self.lines, &self.outbox).await?
             }
         })
     }

@@ -6,8 +6,9 @@ use byway_protocol::{
     COLOCATED, ColocatedRequest, Error, HOST, HostRequest, Result, SessionId, SessionRequest,
     encode,
 };
+use byway_transport::Outbox;
 
-use super::{dump, imports};
+use super::{direct, dump, imports};
 use crate::driver::Driver;
 use crate::logs::Reader;
 use crate::state::sessions::{Session, ended};
@@ -18,6 +19,7 @@ pub async fn answer(
     id: SessionId,
     request: SessionRequest,
     lines: &mut Option<Reader>,
+    outbox: &Outbox,
 ) -> Result<Bytes> {
     let forward = async |request| driver.request(id, request).await.map(encode_response);
     match request {
@@ -37,6 +39,10 @@ pub async fn answer(
         SessionRequest::DisableRecovery => return forward(Request::DisableRecovery).await,
         SessionRequest::Mark => return forward(Request::Mark).await,
         SessionRequest::Settle(timeout) => return forward(Request::Settle(timeout)).await,
+        SessionRequest::Download { ticket, shards } => {
+            direct::download(driver.clone(), id, ticket, shards, outbox.clone()).await?
+        }
+        SessionRequest::Upload { .. } => unreachable!("it needs the connection to itself"),
         SessionRequest::Interrupt => interrupt(driver, id)?,
         SessionRequest::CancelCompiles => {
             with_session(driver, id, |session| session.cancel_compiles.notify_waiters())?

@@ -6,6 +6,7 @@
 //! on where it was once the shard has been made again.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_controller::{Incarnation, RecoveryMode};
@@ -14,8 +15,9 @@ use byway_protocol::{
 };
 use byway_transport::{AlignedBuf, remote_read};
 use futures_util::StreamExt;
+use futures_util::future::OptionFuture;
 use futures_util::stream::{self, BoxStream};
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::driver::Driver;
 use crate::state::downloads::{Held, Offer, unoffered};
@@ -58,7 +60,17 @@ pub async fn lookup(
 ) -> Result<BoxStream<'static, Result<Bytes>>> {
     let found = driver.update(|core| core.sessions.find(session).ok()?.offers.take(handle));
     let unknown = || Error::invalid(format!("this session has no host buffer {handle}"));
-    let (mut offer, turns) = found.ok_or_else(unknown)?;
+    let (offer, turns) = found.ok_or_else(unknown)?;
+    read(driver, session, offer, Some(turns)).await
+}
+
+/// The bytes of an offer. A large one is pulled once it has one of the `turns`.
+pub async fn read(
+    driver: Driver,
+    session: SessionId,
+    mut offer: Offer,
+    turns: Option<Arc<Semaphore>>,
+) -> Result<BoxStream<'static, Result<Bytes>>> {
     let held = loop {
         match offer {
             Offer::Whole(bytes) => return Ok(stream::iter([Ok(bytes)]).boxed()),
@@ -70,7 +82,7 @@ pub async fn lookup(
     };
     let digest = (driver.options().cluster.recovery.mode != RecoveryMode::Off).then_some(0);
     let (first, pull) = (held.first, Pull::start(&driver, held));
-    let _turn = turns.acquire_owned().await.ok();
+    let _turn = OptionFuture::from(turns.map(Semaphore::acquire_owned)).await.and_then(Result::ok);
     let progress = Progress { driver, session, first, pull, chunks: 0, digest, _turn };
     let step = async |mut progress: Progress| {
         Ok(progress.next().await.map_err(abridge)?.map(|chunk| (chunk, progress)))

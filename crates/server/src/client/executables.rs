@@ -84,6 +84,13 @@ impl Executables {
     pub fn execute(&self, core: &mut Core, caller: Caller, run: Execute) {
         let found = self.loaded.lock().get(&run.executable).cloned();
         let (request, waiter) = match found.as_deref() {
+            Some(Executable { kind: Kind::Plugin(planner), .. })
+                if planner.shows_ticket() && run.args.len() == 1 =>
+            {
+                let own = core.sessions.find(caller.session);
+                own.into_iter().for_each(|own| own.tickets.show(run.ticket, run.args[0]));
+                return core.respond(Caller { is_streamed: true, ..caller }, Ok(Response::Done));
+            }
             Some(Executable { kind: Kind::Plugin(planner), .. }) => {
                 let plan = self.plan(core, caller.session, &**planner, &run);
                 (Request::ExecutePlan(run, plan), Waiter::Client(caller))
@@ -138,8 +145,11 @@ impl Executables {
         run: &Execute,
     ) -> Result<(Box<Plan>, RequestId)> {
         let (mut plan, args) = Plan::new(&core.controller().arrays(session, &run.args)?);
-        let final_step: FinalStep =
-            planner.plan(Context { core, session, stream: run.stream }, &mut plan, args)?;
+        let final_step: FinalStep = planner.plan(
+            Context { core, session, stream: run.stream, ticket: run.ticket },
+            &mut plan,
+            args,
+        )?;
         let (sender, ended) = oneshot::channel();
         let (id, driver) = (core.expect(Waiter::Task(sender)), self.service.driver.clone());
         let span = byway_spans::scope(Track::Task, || planner.name());

@@ -2,12 +2,12 @@
 
 mod accepted;
 mod batching;
-mod download;
+pub mod download;
 mod executables;
 mod grpc;
 mod hash;
 mod session;
-mod upload;
+pub mod upload;
 
 pub use self::accepted::Accepted;
 use crate::compile::Compiler;

@@ -110,7 +110,11 @@ impl Session {
             }
             Asked::Download { array, host_buffer, strides } => {
                 let waiter = Waiter::Download(caller, host_buffer);
-                return core.request(session, Request::Download { array, strides }, waiter);
+                return core.request(
+                    session,
+                    Request::Download { array, shard: None, strides },
+                    waiter,
+                );
             }
             Asked::Hash { arrays, with_sharding } => {
                 return hash::start(&self.driver, core, caller, arrays, with_sharding);

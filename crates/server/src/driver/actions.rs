@@ -95,6 +95,19 @@ impl Core {
         download.into_iter().for_each(|op| self.handle(Event::DownloadEnded(session, op)));
     }
 
+    /// Has one shard of an array offered to the client package.
+    pub fn download_directly(
+        &mut self,
+        session: SessionId,
+        array: Handle,
+        shard: u32,
+    ) -> oneshot::Receiver<Result<Offer>> {
+        let (lookup, offer) = oneshot::channel();
+        let request = Request::Download { array, shard: Some(shard), strides: None };
+        self.request(session, request, Waiter::Direct(session, lookup));
+        offer
+    }
+
     /// Has a large download offered again, after its worker was lost.
     pub fn download_again(
         &mut self,
@@ -158,6 +171,13 @@ impl Core {
             (Waiter::EndOfSpan(op), _) => byway_spans::leave(op.0),
             (Waiter::Download(caller, handle), Ok(Response::Downloading { op, is_imminent })) => {
                 self.await_offer(caller, handle, op, is_imminent)
+            }
+            (Waiter::Direct(session, lookup), Ok(Response::Downloading { op, .. })) => {
+                self.downloads.expect(op);
+                self.request(session, Request::WaitForOp(op), Waiter::Lookup(op, lookup));
+            }
+            (Waiter::Direct(_, lookup), result) => {
+                drop(lookup.send(Err(result.expect_err("it was refused"))))
             }
             (Waiter::Offer(caller, handle, op), result) => {
                 match self.downloads.finish(op, result.map(drop), &self.links) {

@@ -63,6 +63,8 @@ pub enum Waiter {
     Offer(Caller, Handle, OpId),
     /// Its op is to end, and the client has been told already.
     Lookup(OpId, oneshot::Sender<Result<Offer>>),
+    /// A direct download is to be queued.
+    Direct(SessionId, oneshot::Sender<Result<Offer>>),
     Join(Box<Link>, oneshot::Sender<Incarnation>),
 }
 

@@ -4,6 +4,7 @@
 //! camelCase and snake_case, so all keys reach a plugin in snake_case.
 
 mod colocated;
+mod direct;
 mod fence;
 mod packing;
 mod persistence;
@@ -69,6 +70,8 @@ impl Plugins {
             }
             "pack_request" => packing::compile(PackingTask::Pack, parse(key, request)?),
             "unpack_request" => packing::compile(PackingTask::Unpack, parse(key, request)?),
+            "upload_request" => direct::upload(parse(key, request)?),
+            "download_request" => direct::download(parse(key, request)?),
             "fence_request" => Ok(Box::new(fence::Fence)),
             "reshard_request" => reshard::compile(parse(key, request)?),
             _ => Err(Error::new(Code::Unimplemented, format!("byway has no plugin for {key:?}"))),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use byway_array::DeviceList;
 use byway_controller::{Plan, Value};
-use byway_protocol::{Code, Error, Result, SessionId, WorkerId};
+use byway_protocol::{Code, Error, Result, SessionId, Ticket, WorkerId};
 use tokio::sync::oneshot;
 
 use super::colocated;
@@ -23,6 +23,11 @@ pub trait Planner: Send + Sync {
         Vec::new()
     }
 
+    /// Whether a run only has its ticket stand for its argument, and so needs no plan.
+    fn shows_ticket(&self) -> bool {
+        false
+    }
+
     /// Fills in the plan of one run, whose results must have the same types in every run. It is
     /// called within an update of the driver, so it must not block or start another.
     fn plan(&self, context: Context<'_>, plan: &mut Plan, args: Vec<Value>) -> Result<FinalStep>;
@@ -34,6 +39,7 @@ pub struct Context<'a> {
     pub session: SessionId,
     /// The same for all runs from one thread of the client.
     pub stream: u64,
+    pub ticket: Ticket,
 }
 
 /// What this process does once a plan's tasks and results are done, or one has failed.

@@ -11,6 +11,7 @@ pub mod membership;
 pub mod rendezvous;
 pub mod responses;
 pub mod sessions;
+pub mod tickets;
 pub mod uploads;
 
 /// A number that nobody can guess.

@@ -15,6 +15,7 @@ use super::downloads::Offers;
 use super::gathering::Gathering;
 use super::responses::{ResponseSender, Responses};
 use super::secret;
+use super::tickets::Tickets;
 use super::uploads::{RepeatSender, Uploads};
 
 #[derive(Default)]
@@ -34,6 +35,7 @@ pub struct Session {
     pub responses: Responses,
     pub uploads: Uploads,
     pub offers: Offers,
+    pub tickets: Tickets,
     pub deposits: Deposits,
     pub gathering: Arc<Gathering>,
     /// Ends the requests that wait for a compiler.
@@ -65,6 +67,7 @@ impl Sessions {
             responses: Responses::new(responses),
             uploads: Uploads::new(repeats),
             offers,
+            tickets: Tickets::default(),
             deposits: Deposits::default(),
             gathering,
             cancel_compiles,

@@ -160,12 +160,14 @@ impl Credentials {
     }
 
     pub(crate) async fn accept(&self, socket: TcpStream) -> std::io::Result<Stream> {
-        Ok(Stream::Tls(Box::new(self.0.acceptor.accept(socket).await?.into())))
+        Ok(Stream::encrypted(self.0.acceptor.accept(Stream::buffered(socket)).await?.into()))
     }
 
     pub(crate) async fn connect(&self, socket: TcpStream) -> std::io::Result<Stream> {
         let name = ServerName::try_from(SERVER_NAME).expect("it is a valid name");
-        Ok(Stream::Tls(Box::new(self.0.connector.connect(name, socket).await?.into())))
+        Ok(Stream::encrypted(
+            self.0.connector.connect(name, Stream::buffered(socket)).await?.into(),
+        ))
     }
 }
 
