@@ -24,7 +24,7 @@ def run(pairs: int) -> Iterator[Row]:
             ours = partial(checked, byway, work, count(values.astype(np.float64)))
             theirs = partial(checked, peer, work, count(values))
             times = per_operation(alternate(ours, theirs, pairs), BATCHES)
-            yield rate_row(f"Histogram of 2^24 values, {work}", peer.name, times, at_least=2)
+            yield rate_row(f"Histogram of 2^24 values, {work}", peer.name, times, at_least=3)
 
         expected = peer.run("brute_force", 1).value
         times = race(byway, peer, "brute_force", 1, pairs, expected)

@@ -3,6 +3,11 @@
 //! All arithmetic is on the bits of float32. It is exact, also on XLA's threads, which flush
 //! subnormal numbers to zero, and everything but the increments themselves is vectorised.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(test)]
+mod tests;
+
 use crate::simd::{prefetch, vectorised};
 use crate::{Extremes, Histogram, Summary, Totals};
 
@@ -24,6 +29,9 @@ const BIAS: i32 = 150;
 
 /// A floating-point type that float32 holds exactly.
 pub trait Element: Copy {
+    /// Whether this is float16, which processors have an instruction to widen.
+    const IS_F16: bool = false;
+
     /// The bits of the same value as a float32.
     fn bits(self) -> i32;
 }
@@ -56,12 +64,19 @@ pub fn count<T: Element>(values: &[T], num_bins: usize) -> Summary {
             #[inline(always)]
             || {
                 let mut buffer = [0; BLOCK];
-                let mut blocks = round.chunks(BLOCK).peekable();
-                while let Some(block) = blocks.next() {
+                let mut rest = round;
+                while !rest.is_empty() {
+                    let block;
+                    (block, rest) = rest.split_at(rest.len().min(BLOCK));
                     let bits = &mut buffer[..block.len()];
                     bits.iter_mut().zip(block).for_each(|(bits, value)| *bits = value.bits());
-                    prefetch(blocks.peek().copied().unwrap_or_default());
+                    prefetch(&rest[..rest.len().min(BLOCK)]);
+                    let finite = counter.totals.finite;
                     counter.add(bits);
+                    // Values that are not finite, as of a mask, are likely in the next block too.
+                    if counter.totals.finite == finite + BLOCK as u64 {
+                        rest = &rest[counter.add_on_same_grid(rest)..];
+                    }
                 }
             },
         );
@@ -115,7 +130,7 @@ impl Counter {
     #[inline(always)]
     fn add(&mut self, mut block: &mut [i32]) {
         let mut keys = block.iter().fold(self.keys, |keys, &bits| keys.with(bits));
-        if keys.max >= INFINITY || keys.inverted_min >= INFINITY {
+        if !keys.are_finite() {
             block = self.set_aside_non_finite(block);
             keys = block.iter().fold(self.keys, |keys, &bits| keys.with(bits));
         }
@@ -136,6 +151,27 @@ impl Counter {
         rest.iter().for_each(|&slot| ring[slot as usize & mask] += 1);
     }
 
+    /// Counts leading values that are finite and fit the grid, if this processor has a faster way to
+    /// do so. Returns how many it took.
+    #[cfg(target_arch = "x86_64")]
+    fn add_on_same_grid<T: Element>(&mut self, values: &[T]) -> usize {
+        let taken = avx2::count_while(values, self.grid, &mut self.ring, |extremes| {
+            let keys = extremes.into_iter().fold(self.keys, Keys::with);
+            let fits = keys.are_finite() && keys.grid(self.grid, self.capacity) == self.grid;
+            if fits {
+                self.keys = keys;
+            }
+            fits
+        });
+        self.totals.finite += taken as u64;
+        taken
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    fn add_on_same_grid<T: Element>(&mut self, _: &[T]) -> usize {
+        0
+    }
+
     #[inline(always)]
     fn set_aside_non_finite<'a>(&mut self, block: &'a mut [i32]) -> &'a mut [i32] {
         let equal = |wanted| block.iter().map(|&bits| u32::from(bits == wanted)).sum::<u32>();
@@ -153,11 +189,7 @@ impl Counter {
 
     /// Moves to the finest grid that holds these extremes.
     fn widen(&mut self, keys: Keys) {
-        let (min, max) = keys.bits();
-        let mut grid = self.grid.max(exponent(min)).max(exponent(max));
-        while bin(max, grid) - bin(min, grid) >= self.capacity as i32 {
-            grid += 1;
-        }
+        let grid = keys.grid(self.grid, self.capacity);
         if grid != self.grid && self.keys != Keys::NONE {
             let bins: Vec<_> = self.bins().collect();
             let (shift, mask) = ((grid - self.grid).min(31), self.ring.len() - 1);
@@ -205,6 +237,22 @@ impl Keys {
 
     fn bits(self) -> (i32, i32) {
         (ordered(!self.inverted_min), ordered(self.max))
+    }
+
+    #[inline(always)]
+    fn are_finite(self) -> bool {
+        self.max < INFINITY && self.inverted_min < INFINITY
+    }
+
+    /// The finest grid from `finest` on that holds these extremes in `capacity` bins.
+    #[inline(always)]
+    fn grid(self, finest: i32, capacity: usize) -> i32 {
+        let (min, max) = self.bits();
+        let mut grid = finest.max(exponent(min)).max(exponent(max));
+        while bin(max, grid) - bin(min, grid) >= capacity as i32 {
+            grid += 1;
+        }
+        grid
     }
 
     #[inline(always)]
@@ -261,6 +309,8 @@ impl Element for Bf16 {
 }
 
 impl Element for F16 {
+    const IS_F16: bool = true;
+
     #[inline(always)]
     fn bits(self) -> i32 {
         let magnitude = i32::from(self.0 & 0x7fff);
