@@ -1,10 +1,15 @@
 """Lost workers without recovery, stalls and memory limits, on real processes."""
 
+import contextlib
+import functools
 import os
+import re
 import signal
+import socket
 import sys
 import threading
 import time
+from pathlib import Path
 
 import byway
 import cloudpickle
@@ -15,6 +20,7 @@ import numpy as np
 import psutil
 import pytest
 import raw_client as raw
+from doors import gloo_of
 from harness import background, code, eventually, is_gone
 from jax.experimental import colocated_python
 from jax.sharding import Mesh, NamedSharding
@@ -95,6 +101,84 @@ def test_a_worker_lost_in_a_collective_costs_one_exception(cluster, number, caus
         step(full).block_until_ready()
     assert spin(jax.device_put(np.zeros(3, np.float32), on(0, 1, 2)), 5).tolist() == [5] * 3
     assert jax.device_put(kept, on(2, 0)).tolist() == [1, 1]
+
+
+def has_a_message_partly_sent(pid):
+    """Gloo alone asks epoll for room in a socket without edge triggering, and only then."""
+    for file in Path(f"/proc/{pid}/fdinfo").iterdir():
+        with contextlib.suppress(OSError):
+            if re.search(r"events: +1d ", file.read_text()):
+                return True
+    return False
+
+
+def test_a_worker_lost_in_the_middle_of_a_message_leaves_no_thread_or_array_behind(cluster):
+    """Gloo tells no waiting thread when a connection ends with a message partly sent."""
+
+    @jax.jit
+    @jax.shard_map(mesh=on(0, 1).mesh, in_specs=P("x"), out_specs=P("x"))
+    def swap_for_ever(x):
+        swap = functools.partial(jax.lax.ppermute, axis_name="x", perm=[(0, 1), (1, 0)])
+        return jax.lax.fori_loop(0, 1 << 30, lambda _, x: swap(x), x)
+
+    def survivor():
+        return cluster.status()["workers"][0]
+
+    def is_stopped_in_a_message():
+        peer.resume()
+        eventually(lambda: has_a_message_partly_sent(first))
+        peer.suspend()
+        eventually(lambda: peer.status() == psutil.STATUS_STOPPED)
+        return has_a_message_partly_sent(first)
+
+    peer, first = psutil.Process(cluster.status()["workers"][1]["pid"]), survivor()["pid"]
+    # A message is far larger than the buffers of a socket.
+    shard_bytes = 32 << 20
+    endless = swap_for_ever(jnp.zeros(2 * shard_bytes, np.uint8, device=on(0, 1)))
+    eventually(lambda: survivor()["running"] == "jit_swap_for_ever")
+    eventually(lambda: survivor()["bytes_in_use"] >= shard_bytes)
+    eventually(is_stopped_in_a_message)
+    peer.kill()
+    with pytest.raises(Lost, match="DATA_LOSS: worker 1"):
+        endless.block_until_ready()
+    del endless
+    await_replacement(cluster, 1, peer.pid)
+    eventually(lambda: survivor()["bytes_in_use"] < shard_bytes)
+    eventually(lambda: survivor()["abandoned_collectives"] == 0)
+    assert spin(jax.device_put(np.zeros(3, np.float32), on(0, 1, 2)), 5).tolist() == [5] * 3
+    assert survivor()["pid"] == first
+
+
+@pytest.mark.slow
+def test_a_worker_lost_before_it_connects_leaves_no_thread_behind(cluster):
+    def status(worker):
+        return cluster.status()["workers"][worker]
+
+    def port(worker):
+        # The Gloo of the last epoch may still be listening.
+        with contextlib.suppress(ValueError):
+            return socket.htons(int(gloo_of(status(worker)).rpartition(":")[2]))
+
+    step(jax.device_put(np.zeros(3, np.float32), on(0, 1, 2))).block_until_ready()
+    # Of two workers on one host, the one whose port is higher in network order connects.
+    survivor, victim = sorted((1, 2), key=lambda worker: eventually(lambda: port(worker)))
+    x = jax.device_put(np.zeros(2, np.float32), on(2, 1))
+    first, may_go_on = status(survivor)["pid"], threading.Event()
+    hold = jax.jit(lambda x: jax.pure_callback(lambda x: may_go_on.wait(60) * x, x, x))
+    held = hold(jax.device_put(np.float32(0), jax.devices()[survivor]))
+    try:
+        result = step(x)
+        # By then the victim has published its address, and waits for that of the survivor.
+        eventually(lambda: status(victim)["waiting_for"])
+        pid = send(cluster, victim, signal.SIGSTOP)
+    finally:
+        may_go_on.set()
+    with pytest.raises(Lost, match=f"DATA_LOSS: worker {victim}"):
+        result.block_until_ready()
+    await_replacement(cluster, victim, pid)
+    assert step(jax.device_put(np.zeros(2, np.float32), on(2, 1))).tolist() == [1, 1]
+    eventually(lambda: status(survivor)["abandoned_collectives"] == 0)
+    assert (held.item(), status(survivor)["pid"]) == (0, first)
 
 
 def test_a_fetch_that_was_announced_early_names_the_lost_worker(cluster):

@@ -267,7 +267,11 @@ impl Engine for JaxEngine {
     ) -> Result<Started> {
         with_python(|py| {
             let args = (PyList::new(py, args.iter().map(object))?, launch_id);
-            let started = object(program).bind(py).call_method1(intern!(py, "launch"), args)?;
+            let launch = || object(program).bind(py).call_method1(intern!(py, "launch"), args);
+            let started = match &self.sockets {
+                Some(sockets) => sockets.enter(launch),
+                None => launch(),
+            }?;
             let (results, running): (Bound<'_, PyList>, Option<Bound<'_, PyAny>>) =
                 started.extract()?;
             Ok(Started {

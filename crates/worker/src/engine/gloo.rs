@@ -1,10 +1,13 @@
 //! What Gloo has no call for: refusing a connection, and aborting.
 //!
-//! It is aborted by shutting down its sockets and no others. Each engine's Gloo has one epoll
-//! instance. Its listener and all its connections are registered there, and `/proc` lists them.
+//! It is aborted by shutting down its sockets and no others, and then timing out the waits that are
+//! left. Each engine's Gloo has one epoll instance. Its listener and all its connections are
+//! registered there, and `/proc` lists them.
 #![allow(unsafe_code)]
 
+mod abort;
 pub(crate) mod admission;
+mod clock;
 mod imports;
 pub(crate) mod waits;
 
@@ -15,7 +18,10 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 /// The epoll instance of one engine's Gloo. It is valid while that engine lives.
-pub struct Sockets(RawFd);
+pub struct Sockets {
+    epoll: RawFd,
+    owner: abort::Owner,
+}
 
 impl Sockets {
     /// Runs `start`, and finds the Gloo that it has made by its new listener.
@@ -23,11 +29,16 @@ impl Sockets {
         static STARTING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
         let _alone = STARTING.lock();
         let known: HashSet<u64> = listeners().map(|(_, inode)| inode).collect();
-        let started = start();
-        (
-            started,
-            listeners().find(|(_, inode)| !known.contains(inode)).map(|(epoll, _)| Self(epoll)),
-        )
+        let owner = abort::Owner::default();
+        let started = owner.enter(start);
+        let listener = listeners().find(|(_, inode)| !known.contains(inode));
+        (started, listener.map(|(epoll, _)| Self { epoll, owner }))
+    }
+
+    /// Runs a call in which XLA may wait for this Gloo on the calling thread, so that
+    /// [`shut_down`](Self::shut_down) ends that wait too.
+    pub fn enter<T>(&self, call: impl FnOnce() -> T) -> T {
+        self.owner.enter(call)
     }
 
     /// Warns if anyone may connect to it.
@@ -46,16 +57,17 @@ impl Sockets {
         }
     }
 
-    /// Fails every collective that waits on one of them.
+    /// Fails every collective of this Gloo, now and for good.
     pub fn shut_down(&self) {
         for socket in self.sockets().filter(|socket| !is_listener(socket.as_raw_fd())) {
             // SAFETY: the call touches no memory, and the descriptor is our own.
             unsafe { libc::shutdown(socket.as_raw_fd(), libc::SHUT_RDWR) };
         }
+        self.owner.abort(self.epoll);
     }
 
     fn sockets(&self) -> impl Iterator<Item = File> {
-        registered(self.0).into_iter().filter_map(|(number, inode)| duplicate(number, inode))
+        registered(self.epoll).into_iter().filter_map(|(number, inode)| duplicate(number, inode))
     }
 }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use libc::{c_int, pthread_cond_t, pthread_mutex_t, timespec};
 use parking_lot::Mutex;
 
-use super::imports;
+use super::{abort, imports};
 
 /// A wait with a shorter timeout is not Gloo's.
 const LEAST_TIMEOUT: Duration = Duration::from_secs(120);
@@ -66,7 +66,7 @@ impl Drop for Wait {
     }
 }
 
-/// Counts the waits of every Gloo in this process from now on.
+/// Counts the waits of every Gloo in this process from now on, and lets an abort end them.
 pub fn install() {
     static INSTALL: Once = Once::new();
     // SAFETY: the function has the type of `pthread_cond_timedwait`, and keeps its contract.
@@ -83,8 +83,12 @@ unsafe extern "C" fn timed_wait(
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     // SAFETY: the caller has met the conditions of `pthread_cond_timedwait`.
     unsafe {
-        let is_long = (*until).tv_sec as u64 > (now + LEAST_TIMEOUT).as_secs();
-        let _wait = is_long.then(Wait::begin);
-        libc::pthread_cond_timedwait(condition, mutex, until)
+        let sleep = || libc::pthread_cond_timedwait(condition, mutex, until);
+        let timeout = Duration::from_secs((*until).tv_sec as u64).saturating_sub(now);
+        if timeout <= LEAST_TIMEOUT {
+            return sleep();
+        }
+        let _wait = Wait::begin();
+        abort::wait(condition, timeout, sleep)
     }
 }
