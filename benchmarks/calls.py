@@ -25,8 +25,8 @@ def run(pairs: int) -> Iterator[Row]:
             times = race(byway, idle, "chain", CHAINED_CALLS, pairs, [CHAINED_CALLS] * 4, [1] * 4)
             yield rate_row("Chained jit(x + 1)", idle.name, times, at_least=0.9)
 
-            times = race(byway, idle, "round_trip", ROUND_TRIPS, pairs, fetched_total, ROUND_TRIPS)
-            yield time_row("One call, fetching its value", idle.name, times, at_most=1.3)
+            times = race(byway, idle, "total", ROUND_TRIPS, pairs, 4 * ROUND_TRIPS, ROUND_TRIPS)
+            yield time_row("float(x.sum())", idle.name, times, at_most=1.3)
 
         with launch.native("calls") as native:
             expected = [[WIDE_CALLS + index] * 4 for index in range(100)]

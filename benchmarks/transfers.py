@@ -29,6 +29,7 @@ def run(pairs: int) -> Iterator[Row]:
         title = "Peak RSS of the controller meanwhile"
         yield growth_row(title, cluster.pid, before, RECOVERY_MEMORY + ALLOWED_GROWTH)
     yield passing_through(pairs)
+    yield from client_memory(pairs)
     with (
         launch.byway("moves", workers=2, devices=1) as byway,
         launch.multi_controller("moves", processes=2) as peer,
@@ -54,6 +55,18 @@ def passing_through(pairs: int) -> Row:
                 raise BenchmarkError(f"byway computed {value} for {work}, not {HOST_ELEMENTS}")
         title = "Peak RSS of the controller, with --recovery=off"
         return growth_row(title, cluster.pid, before, ALLOWED_GROWTH)
+
+
+def client_memory(samples: int) -> Iterator[Row]:
+    """The worst sample counts, since later ones could reuse what the first has left resident."""
+    ways = {1: "np.asarray of 256 MiB", 2: "jax.device_get of 256 MiB, in two shards of columns"}
+    for shards, way in ways.items():
+        with launch.byway("host_io", workers=1, devices=shards) as byway:
+            rounds = [byway.run("download_growth", shards) for _ in range(samples)]
+        if any(value != HOST_ELEMENTS for _, value in rounds):
+            raise BenchmarkError(f"{way} gave wrong values")
+        worst = max(growth for growth, _ in rounds)
+        yield Row(f"Client's memory for {way}", f"{worst:.2f} times", "<= 1.3", worst <= 1.3)
 
 
 def growth_row(title: str, pid: int, before: int, allowed: int) -> Row:

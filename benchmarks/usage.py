@@ -21,6 +21,11 @@ def peak_bytes(pid: int) -> int:
     return _status_bytes(pid, "VmHWM")
 
 
+def reset_peak() -> None:
+    """Makes this process's peak what it has resident now."""
+    Path("/proc/self/clear_refs").write_text("5")
+
+
 def _status_bytes(pid: int, field: str) -> int:
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.split(f"{field}:")[1].split()[0]) << 10

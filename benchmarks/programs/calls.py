@@ -29,6 +29,14 @@ def round_trip(count: int) -> tuple[float, float]:
     return watch.seconds, total
 
 
+def total(count: int) -> tuple[float, float]:
+    x, sums = filled(1), 0.0
+    with Stopwatch() as watch:
+        for _ in range(count):
+            sums += float(x.sum())
+    return watch.seconds, sums
+
+
 def wide_chain(count: int) -> tuple[float, list[list[float]]]:
     arrays = [filled(index) for index in range(100)]
     with Stopwatch() as watch:
@@ -52,4 +60,4 @@ def filled(value: int) -> jax.Array:
 
 
 if __name__ == "__main__":
-    serve(chain=chain, round_trip=round_trip, wide_chain=wide_chain, rest=rest)
+    serve(chain=chain, round_trip=round_trip, total=total, wide_chain=wide_chain, rest=rest)

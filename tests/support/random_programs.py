@@ -263,6 +263,22 @@ def move_tree(seed):
     return seen + [[digest(x), x.flags.writeable] for x in jax.tree.leaves(jax.device_get(fresh))]
 
 
+def move_large(seed):
+    """Moves an array that is large enough for the direct ways in and out."""
+    program = Program(seed)
+    rng, program.shape = program.rng, (4, 4)
+    sharding, dtype = program.sharding(), np.dtype(rng.choice(DTYPES))
+    shape = 4, 4, (rng.choice([5, 64, 128]) << 16) // dtype.itemsize
+    source = np.resize(np.arange(101).astype(dtype), shape)
+    with jax.enable_x64(rng.random() < 0.6):
+        x = jax.device_put(source, sharding)
+        source[...] = 0
+        rng.choice([jax.copy_to_host_async, type(x).copy_to_host_async, id])(x)
+        value = rng.choice([np.asarray, jax.device_get, lambda x: jax.device_get([x, 1])[0]])(x)
+    seen = repr(jax.typeof(x)), x.committed, str(value.dtype), value.shape, value.flags.writeable
+    return [*seen, zlib.crc32(value.tobytes())]
+
+
 def digest(value):
     return zlib.crc32(json.dumps(describe(value)).encode())
 
@@ -319,6 +335,8 @@ def main(folder, first, last):
         print(json.dumps([seed, observe(seed)]), flush=True)
     for seed in range(int(first), int(last), 12):
         print(json.dumps([f"tree {seed}", move_tree(seed)]), flush=True)
+    for seed in range(int(first), int(last), 9):
+        print(json.dumps([f"large {seed}", move_large(seed)]), flush=True)
     leave_work(folder)
 
 
