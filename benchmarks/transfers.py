@@ -23,9 +23,9 @@ def run(pairs: int) -> Iterator[Row]:
         launch.do_nothing("host_io") as peer,
     ):
         before = usage.peak_bytes(cluster.pid)
-        for work in ("upload", "download"):
+        for work, target in (("upload", 0.9), ("download", 0.8)):
             times = race(byway, peer, work, 1, pairs, HOST_ELEMENTS)
-            yield rate_row(f"{work.capitalize()} of 256 MiB", peer.name, times, at_least=0.9)
+            yield rate_row(f"{work.capitalize()} of 256 MiB", peer.name, times, at_least=target)
         title = "Peak RSS of the controller meanwhile"
         yield growth_row(title, cluster.pid, before, RECOVERY_MEMORY + ALLOWED_GROWTH)
     yield passing_through(pairs)

@@ -5,8 +5,8 @@ test-patches: build
 
 RELEASES ?= $(shell $(BIN)/python -c 'from byway._patches import JAX_RELEASES as r; print(*r)')
 CLIENT_TESTS := $(patsubst %,tests/core/test_%.py,arrays programs resources) \
-	$(patsubst %,tests/client/test_%.py,callbacks colocated data differential flusher interrupts \
-		patches platform_names porting script_end user_code) \
+	$(patsubst %,tests/client/test_%.py,callbacks colocated data differential direct flusher \
+		interrupts packing patches platform_names porting script_end user_code) \
 	tests/deploy/test_preemption.py tests/features/test_profile.py
 
 .venv/jax-%/.installed: | .venv/.demo

@@ -1,6 +1,6 @@
 .PHONY: idle scaling-plot test-many-workers
 
-# The do-nothing server and the simulated workers.
+# The do-nothing server, the simulated workers and the bare TLS stream.
 idle:
 	cargo build --locked --release --quiet -p byway-idle
 

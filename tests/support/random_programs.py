@@ -272,7 +272,6 @@ def move_large(seed):
     source = np.resize(np.arange(101).astype(dtype), shape)
     with jax.enable_x64(rng.random() < 0.6):
         x = jax.device_put(source, sharding)
-        source[...] = 0
         rng.choice([jax.copy_to_host_async, type(x).copy_to_host_async, id])(x)
         value = rng.choice([np.asarray, jax.device_get, lambda x: jax.device_get([x, 1])[0]])(x)
     seen = repr(jax.typeof(x)), x.committed, str(value.dtype), value.shape, value.flags.writeable

@@ -7,6 +7,7 @@ mod flags;
 mod host;
 mod process;
 mod supervise;
+mod tunables;
 
 use std::ffi::OsString;
 

@@ -11,9 +11,6 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::{getpid, getppid};
 
-/// XLA's large buffers are several times cheaper to touch for the first time in huge pages.
-const MALLOC_TUNABLES: &str = "glibc.malloc.hugetlb=1";
-
 /// The exit code of a process that has met a bug of its own, as in `sysexits.h`.
 const SOFTWARE_ERROR: i32 = 70;
 
@@ -25,12 +22,7 @@ pub const AS_MODULE: [&str; 3] = ["-P", "-m", "byway"];
 pub fn byway(python: &Path, subcommand: &str) -> Command {
     let mut command = Command::new(python);
     command.args(AS_MODULE).arg(subcommand).process_group(0);
-    let tunables = match std::env::var("GLIBC_TUNABLES") {
-        // The last setting of each name holds.
-        Ok(own) => format!("{MALLOC_TUNABLES}:{own}"),
-        Err(_) => MALLOC_TUNABLES.into(),
-    };
-    command.env("GLIBC_TUNABLES", tunables);
+    crate::tunables::apply(&mut command);
     // A process outside the foreground group must still be able to write to the terminal.
     ignore(&mut command, &[Signal::SIGTTOU]);
     command

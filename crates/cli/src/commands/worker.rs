@@ -66,6 +66,7 @@ pub struct WorkerArgs {
 
 /// `command` is what this process runs again if it loses its controller.
 pub fn main(args: WorkerArgs, command: &[OsString], host: &dyn Host) -> Result<i32> {
+    crate::tunables::adopt(&host.python())?;
     args.tether.tie()?;
     limit_arenas();
     let restart = rejoin::Restart::new(&host.python(), command);
