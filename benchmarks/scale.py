@@ -1,7 +1,7 @@
 """The real controller and client with many simulated workers: `python -m benchmarks.scale PLOT`.
 
-Simulated workers hold no values to take snapshots of, so the cluster runs with `--recovery off`,
-and after a loss the script makes its arrays again by itself.
+The cluster has the default settings. The figures for a step are means from the end of one snapshot
+to the end of a later one, so they include the snapshots and the heartbeats.
 """
 
 import re
@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -19,11 +20,16 @@ from benchmarks import launch, usage
 from benchmarks.contest import BenchmarkError, Contestant
 from benchmarks.report import Row, format_table
 
-WORKERS = (16, 128, 1024)
+WORKERS = (16, 128, 1250)
 DEVICES = 8
 STEPS = 20
 FORMING_SECONDS = 60
-ALLOWED_STEP_SECONDS = 0.01
+SNAPSHOT_SECONDS = 60
+ALLOWED_STEP_SECONDS = 0.0015
+
+PROGRAM_WORKERS = 1024
+PROGRAM_BYTES = 50 * usage.MIB
+ALLOWED_COPIES = 40
 
 # How much faster than the number of workers a figure may grow, for noise and caches.
 ALLOWED_EXCESS = 1.5
@@ -45,12 +51,47 @@ UNITS = {
     "step_bytes": ("Bytes sent a step", "KiB", 1 << 10),
     "memory": ("Controller's peak RSS", "MiB", usage.MIB),
     "start_up": ("Start-up", "ms", 1e-3),
-    "recovery": ("Restart after a loss", "ms", 1e-3),
+    "recovery": ("Recovery from a loss", "ms", 1e-3),
 }
 
 
+class Counts(NamedTuple):
+    """What the simulated workers have seen so far."""
+
+    bytes_received: int
+    snapshots: int
+
+
+class Cluster(NamedTuple):
+    workers: int
+    controller: int
+    simulated: "subprocess.Popen[str]"
+    client: Contestant
+    start_up: float
+
+    def ask(self, command: str) -> str:
+        assert self.simulated.stdout
+        print(command, file=self.simulated.stdin, flush=True)
+        if not (answer := self.simulated.stdout.readline()):
+            raise BenchmarkError("the simulated workers have ended")
+        return answer
+
+    def counts(self) -> Counts:
+        return Counts(*map(int, self.ask("counts").split()))
+
+    def run(self, work: str, count: int) -> float:
+        seconds, devices = self.client.run(work, count)
+        if devices != self.workers * DEVICES:
+            raise BenchmarkError(f"a step ran on {devices} of {self.workers * DEVICES} devices")
+        return seconds
+
+
 def run(pairs: int) -> Iterator[Row]:
-    return rows([measure(workers, pairs) for workers in WORKERS])
+    yield from rows([measure(workers, pairs) for workers in WORKERS])
+    copies = program_copies(PROGRAM_WORKERS)
+    work = f"A program of {PROGRAM_BYTES // usage.MIB} MiB to {PROGRAM_WORKERS:,} simulated workers"
+    ours = f"{copies:,.1f} copies from the controller"
+    yield Row(work, ours, f"<= {ALLOWED_COPIES}", copies <= ALLOWED_COPIES)
 
 
 def rows(figures: list[Figures]) -> Iterator[Row]:
@@ -60,15 +101,59 @@ def rows(figures: list[Figures]) -> Iterator[Row]:
         excess = (values[-1] / values[-2]) / (WORKERS[-1] / WORKERS[-2])
         met, target = excess <= ALLOWED_EXCESS, "linear"
         if name == "step_cpu":
-            met &= values[-1] < ALLOWED_STEP_SECONDS
-            target += f", < {ALLOWED_STEP_SECONDS / size:.0f} {unit}"
+            met &= values[-1] <= ALLOWED_STEP_SECONDS
+            target += f", <= {ALLOWED_STEP_SECONDS / size:.1f} {unit}"
         ours = " / ".join(f"{value / size:,.1f}" for value in values)
         yield Row(f"{title}, {sizes} simulated workers", f"{ours} {unit}", target, met)
 
 
 def measure(workers: int, samples: int) -> Figures:
+    with simulate(workers) as cluster:
+        step_past_snapshot(cluster, STEPS)
+        sent, cpu = cluster.counts().bytes_received, usage.cpu_seconds(cluster.controller)
+        steps, seconds = step_past_snapshot(cluster, samples * STEPS)
+        cpu = usage.cpu_seconds(cluster.controller) - cpu
+        sent = cluster.counts().bytes_received - sent
+        recovery = median(recover(cluster) for _ in range(samples))
+        if (recoveries := cluster.client.run("recoveries", 0)[1]) != samples:
+            raise BenchmarkError(f"{samples} losses led to {recoveries} recoveries")
+        memory = usage.peak_bytes(cluster.controller)
+    return Figures(cpu / steps, seconds / steps, sent / steps, memory, cluster.start_up, recovery)
+
+
+def step_past_snapshot(cluster: Cluster, least: int) -> tuple[int, float]:
+    """Take `least` steps, and go on to the end of a snapshot. Give the steps and their time."""
+    seconds, steps = cluster.run("steps", least), least
+    snapshots, deadline = cluster.counts().snapshots, time.monotonic() + SNAPSHOT_SECONDS
+    while cluster.counts().snapshots == snapshots:
+        if time.monotonic() > deadline:
+            raise BenchmarkError(f"no snapshot was taken in {SNAPSHOT_SECONDS} s")
+        seconds, steps = seconds + cluster.run("steps", STEPS), steps + STEPS
+    # The controller may only just have heard from the last worker.
+    return steps + STEPS, seconds + cluster.run("steps", STEPS)
+
+
+def recover(cluster: Cluster) -> float:
+    """The time from breaking a worker's connection to the end of the script's next step."""
+    began = time.perf_counter()
+    cluster.ask("restart")
+    cluster.run("steps", 1)
+    return time.perf_counter() - began
+
+
+def program_copies(workers: int) -> float:
+    """All that the workers read from the controller for a new program, in units of its size."""
+    with simulate(workers) as cluster:
+        before = cluster.counts().bytes_received
+        cluster.run("large", PROGRAM_BYTES)
+        # Whatever the controller has left for later comes before the commands of a recovery.
+        recover(cluster)
+        return (cluster.counts().bytes_received - before) / PROGRAM_BYTES
+
+
+@contextmanager
+def simulate(workers: int) -> Iterator[Cluster]:
     command = [str(launch.BYWAY), "controller", "--listen=127.0.0.1:0", f"--workers={workers}"]
-    command += launch.RECOVERY_OFF
     # Programs that were never compiled must not enter the user's cache.
     quiet = {"BYWAY_CACHE_DIR": "", "BYWAY_LOG": "error"}
     with launch.background(command, quiet, stderr=subprocess.PIPE) as controller:
@@ -84,39 +169,7 @@ def measure(workers: int, samples: int) -> Figures:
                 raise BenchmarkError(f"{workers} workers did not join in {FORMING_SECONDS} s")
             start_up = time.perf_counter() - began
             with launch.connected("scale", found[0]) as client:
-                steps = [step(client, controller.pid, simulated, workers) for _ in range(samples)]
-                recovery = median(recover(client, simulated, workers) for _ in range(samples))
-                cpu, seconds, sent = map(median, zip(*steps, strict=True))
-                memory = usage.peak_bytes(controller.pid)
-    return Figures(cpu, seconds, sent, memory, start_up, recovery)
-
-
-def step(
-    client: Contestant, controller: int, simulated: "subprocess.Popen[str]", workers: int
-) -> tuple[float, float, float]:
-    """The controller's processor time, the time that passes, and the bytes sent, for each step."""
-    sent, cpu = bytes_received(simulated), usage.cpu_seconds(controller)
-    seconds = checked(client, "steps", STEPS, workers)
-    cpu, sent = usage.cpu_seconds(controller) - cpu, bytes_received(simulated) - sent
-    return cpu / STEPS, seconds / STEPS, sent * workers / STEPS
-
-
-def recover(client: Contestant, simulated: "subprocess.Popen[str]", workers: int) -> float:
-    print("restart", file=simulated.stdin, flush=True)
-    return checked(client, "recover", 1, workers)
-
-
-def checked(client: Contestant, work: str, count: int, workers: int) -> float:
-    seconds, devices = client.run(work, count)
-    if devices != workers * DEVICES:
-        raise BenchmarkError(f"a step ran on {devices} of {workers * DEVICES} devices")
-    return seconds
-
-
-def bytes_received(simulated: "subprocess.Popen[str]") -> int:
-    assert simulated.stdout
-    print("bytes", file=simulated.stdin, flush=True)
-    return int(simulated.stdout.readline())
+                yield Cluster(workers, controller.pid, simulated, client, start_up)
 
 
 def plot(figures: list[Figures], path: Path) -> None:

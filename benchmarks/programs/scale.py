@@ -1,9 +1,9 @@
 """Steps with 1,000 arrays on all devices of simulated workers, which read a function's name."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
+import byway
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,16 +13,15 @@ from jax.sharding import PartitionSpec as P
 from benchmarks.programs.serve import Stopwatch, serve
 
 ARRAYS = 1000
-PATIENCE_SECONDS = 60
 
 
-def program(function: Callable[..., Any], parameters: int) -> Callable[..., Any]:
-    function.__name__ = f"idle_{parameters}_to_{ARRAYS}"
+def program(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    function.__name__ = f"idle_{name}"
     return jax.jit(function, out_shardings=NamedSharding(Mesh(np.array(jax.devices()), "x"), P()))
 
 
-init = program(lambda: [jnp.zeros(4)] * ARRAYS, 0)
-step = program(lambda arrays: [x + 1 for x in arrays], ARRAYS)
+init = program(lambda: [jnp.zeros(4)] * ARRAYS, f"0_to_{ARRAYS}")
+step = program(lambda arrays: [x + 1 for x in arrays], f"{ARRAYS}_to_{ARRAYS}")
 state = jax.block_until_ready(step(init()))
 
 
@@ -36,23 +35,17 @@ def steps(count: int) -> tuple[float, int]:
     return watch.seconds, len(state[0].sharding.device_set)
 
 
-def recover(_: int) -> tuple[float, int]:
-    """Steps until that fails for a lost worker, then starts afresh until a step succeeds."""
-    global state
-    failures, deadline = 0, time.monotonic() + PATIENCE_SECONDS
+def large(code_bytes: int) -> tuple[float, int]:
+    """Compiles and runs a program that has this much machine code."""
     with Stopwatch() as watch:
-        while time.monotonic() < deadline:
-            try:
-                state = step(init() if failures else state)
-                state[0].block_until_ready()
-                if failures:
-                    break
-            except jax.errors.JaxRuntimeError:
-                failures += 1
-        else:
-            raise TimeoutError(f"no recovery after {failures} failures")
-    return watch.seconds, len(state[0].sharding.device_set)
+        result = program(lambda: jnp.zeros(4), f"0_to_1_in_{code_bytes}")().block_until_ready()
+    return watch.seconds, len(result.sharding.device_set)
+
+
+def recoveries(_: int) -> tuple[float, int]:
+    (client,) = byway.status()["clients"]
+    return 0, client["recovery"]["recoveries"]
 
 
 if __name__ == "__main__":
-    serve(steps=steps, recover=recover)
+    serve(steps=steps, large=large, recoveries=recoveries)

@@ -12,9 +12,10 @@ const LAYOUT: &[u8] = b"\x0a\x01\x00";
 
 /// Describes a program without compiling it. All its arrays are taken to be replicated `f32[4]`.
 ///
-/// A function called `idle_3_to_5` takes three and makes five. Any other takes one and makes one.
+/// A function called `idle_3_to_5` takes three and makes five, and `idle_3_to_5_in_100` also has 100
+/// bytes of machine code. Any other takes one and makes one.
 pub fn describe(module: &[u8], devices: usize) -> Compiled {
-    let (parameters, results) = arity(module).unwrap_or((1, 1));
+    let (parameters, results, code) = parse_name(module).unwrap_or((1, 1, None));
     let shape = Shape::new(vec![4]).expect("it is small");
     let spec = ShardSpec { dtype: DType::F32, shape, memory: MemoryKind::Device };
     let port = ShardLayout { spec, layout: None };
@@ -27,6 +28,7 @@ pub fn describe(module: &[u8], devices: usize) -> Compiled {
             collective: devices > 1,
             ..Signature::default()
         },
+        binary: code.map(|bytes| vec![1; bytes].into()),
         parameter_shardings: replicated(parameters),
         result_shardings: replicated(results),
         parameter_layouts: vec![LAYOUT.into(); parameters],
@@ -35,10 +37,11 @@ pub fn describe(module: &[u8], devices: usize) -> Compiled {
     }
 }
 
-fn arity(module: &[u8]) -> Option<(usize, usize)> {
+fn parse_name(module: &[u8]) -> Option<(usize, usize, Option<usize>)> {
     const MARK: &[u8] = b"jit_idle_";
     let rest = &module[memchr::memmem::find(module, MARK)? + MARK.len()..];
     let name = str::from_utf8(rest.split(|&byte| byte == 0).next()?).ok()?;
-    let (parameters, results) = name.split_once("_to_")?;
-    Some((parameters.parse().ok()?, results.parse().ok()?))
+    let (parameters, rest) = name.split_once("_to_")?;
+    let (results, code) = rest.split_once("_in_").unwrap_or((rest, ""));
+    Some((parameters.parse().ok()?, results.parse().ok()?, code.parse().ok()))
 }

@@ -1,34 +1,67 @@
 //! `idle-workers HOST:PORT WORKERS DEVICES`: workers whose every launch and task succeeds at once.
 //!
-//! They join a real controller over its real link, and form teams as real workers do. On stdin,
-//! `bytes` prints how many bytes of commands worker 0 has been sent, and `restart` breaks its link
-//! and has it join again.
+//! They join a real controller over its real link, and form teams as real workers do. They hold no
+//! values, and report the hashes that workers with equal replicas would. On stdin, `counts` prints
+//! the bytes that all have read from the controller and the snapshots that worker 0 has taken.
+//! `restart` breaks that worker's link, has it join again, and prints a line.
 
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{self, Poll};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use byway_protocol::{
-    Admission, Command, DeviceInfo, Registration, Report, Stats, WorkerId, WorkerRequest, encode,
+    AdminRequest, Admission, Command, DeviceInfo, KeepReply, KeptId, Output, Registration, Report,
+    SnapshotWork, Stats, Work, WorkerId, WorkerRequest, digest, encode,
 };
-use byway_transport::{Address, Incoming, Listener, Outbox, Role, Team, encode_frame};
+use byway_transport::{
+    Address, AdminClient, FrameReader, Incoming, Listener, Outbox, Role, Stream, Team, dial,
+};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader, ReadBuf};
+use tokio::net::tcp::OwnedReadHalf;
 use tokio::task::JoinSet;
 
+/// The size of a replicated `f32[4]`, which a worker keeps once for all its devices.
+const SHARE_BYTES: u64 = 16;
+
 static RECEIVED: AtomicU64 = AtomicU64::new(0);
+static SNAPSHOTS: AtomicU64 = AtomicU64::new(0);
+
+/// Adds what it reads to [`RECEIVED`].
+struct Counted(OwnedReadHalf);
+
+impl AsyncRead for Counted {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut task::Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<std::io::Result<()>> {
+        let before = buffer.filled().len();
+        let outcome = Pin::new(&mut self.0).poll_read(context, buffer);
+        RECEIVED.fetch_add((buffer.filled().len() - before) as u64, Relaxed);
+        outcome
+    }
+}
 
 struct Worker {
+    slot: u32,
     outbox: Outbox,
     team: Team,
     devices: u32,
 }
 
 async fn work(controller: &Address, slot: u32, devices: u32) -> byway_protocol::Result<Infallible> {
-    let (mut inbox, outbox) = byway_transport::connect(controller, Role::Worker, None).await?;
+    let Stream::Plain(socket) = dial(controller, Role::Worker, None).await? else {
+        unreachable!("there is no TLS without credentials");
+    };
+    let (reader, writer) = socket.into_split();
+    let (mut inbox, outbox) = (FrameReader::new(Counted(reader), u64::MAX), Outbox::new(writer));
     outbox.send(&Registration {
         slot: Some(WorkerId(slot)),
         former_slot: None,
@@ -51,18 +84,13 @@ async fn work(controller: &Address, slot: u32, devices: u32) -> byway_protocol::
     outbox.send(&Report::Listening(listener.address().port()));
     let info = DeviceInfo { platform: "cpu".into(), kind: "cpu".into(), ..DeviceInfo::default() };
     outbox.send(&Report::Ready(Ok(info)));
-    let worker = Arc::new(Worker { team: Team::new(outbox.clone(), None), outbox, devices });
+    let worker = Arc::new(Worker { slot, team: Team::new(outbox.clone(), None), outbox, devices });
     let host = worker.clone();
     // Dropping the set closes the listener.
     let _listener =
         JoinSet::from_iter([listener.serve(move |incoming| host.clone().follow(incoming))]);
     loop {
         let command = inbox.next().await?.message;
-        if slot == 0 {
-            let mut frame = Vec::new();
-            encode_frame(&command, 0, &mut frame);
-            RECEIVED.fetch_add(frame.len() as u64, Relaxed);
-        }
         worker.team.take(command, |command| worker.handle_command(command))?;
     }
 }
@@ -77,10 +105,18 @@ impl Worker {
     }
 
     fn handle_command(&self, command: Command) {
-        let done = |op| self.team.answer(op, &Report::Done { op, micros: 0 }, &[]);
+        let done = |op, reply: &[u8]| self.team.answer(op, &Report::Done { op, micros: 0 }, reply);
         match command {
-            Command::Launch(launch) => done(launch.op),
-            Command::Task(task) => done(task.op),
+            Command::Launch(launch) => done(launch.op, &[]),
+            Command::Task(task) => match task.work {
+                Work::Snapshot(SnapshotWork::Keep(first)) => {
+                    SNAPSHOTS.fetch_add((self.slot == 0).into(), Relaxed);
+                    done(task.op, &kept(first, task.inputs.len()))
+                }
+                _ => done(task.op, &[]),
+            },
+            Command::Progress(_) => self.outbox.send(&Report::Progress(Vec::new())),
+            Command::LaunchTimes => self.outbox.send(&Report::LaunchTimes(Vec::new())),
             Command::Probe(number) => self.outbox.send(&Report::Alive(number)),
             Command::Request(number, query) => {
                 self.outbox.send(&Report::Response(number, Ok(reply(query, self.devices))))
@@ -88,6 +124,20 @@ impl Worker {
             _ => {}
         }
     }
+}
+
+/// Each buffer has a value of its own, and keeping it takes no time.
+fn kept(first: KeptId, buffers: usize) -> Bytes {
+    let share = |n| Some((digest(&first.nth(n).0.to_le_bytes()), SHARE_BYTES));
+    encode(&KeepReply { shares: (0..buffers).map(share).collect(), cost: Duration::ZERO })
+}
+
+/// Says that worker 0 has ended, as its log forwarder would. If nobody does, the controller waits a
+/// while for the cause of a closed connection.
+async fn report_end(controller: &Address) -> byway_protocol::Result<()> {
+    let (worker, pid) = (WorkerId(0), std::process::id());
+    let output = Output { worker, pid, lines: Vec::new(), has_ended: true };
+    AdminClient::connect(controller, None).await?.call(&AdminRequest::WriteLogs(output)).await
 }
 
 fn reply(query: WorkerRequest, devices: u32) -> Bytes {
@@ -113,12 +163,12 @@ async fn main() -> Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     let start = |slot| {
         let controller = controller.clone();
-        // It is refused until the controller has seen its predecessor's link close.
         tokio::spawn(async move {
+            // The controller sends some away when very many connect at once.
             loop {
                 let Err(error) = work(&controller, slot, devices).await;
                 eprintln!("worker {slot}: {error}");
-                tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+                tokio::time::sleep(Duration::from_millis(5)).await;
             }
         })
     };
@@ -126,11 +176,13 @@ async fn main() -> Result<()> {
     let mut lines = BufReader::new(tokio::io::stdin()).lines();
     while let Some(line) = lines.next_line().await? {
         match line.as_str() {
-            "bytes" => println!("{}", RECEIVED.load(Relaxed)),
+            "counts" => println!("{} {}", RECEIVED.load(Relaxed), SNAPSHOTS.load(Relaxed)),
             "restart" => {
                 let first = tasks.first_mut().context("there are no workers")?;
                 first.abort();
+                report_end(&controller).await?;
                 *first = start(0);
+                println!("restarted");
             }
             _ => bail!("{line:?} is no command"),
         }
