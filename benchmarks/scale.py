@@ -146,8 +146,6 @@ def program_copies(workers: int) -> float:
     with simulate(workers) as cluster:
         before = cluster.counts().bytes_received
         cluster.run("large", PROGRAM_BYTES)
-        # Whatever the controller has left for later comes before the commands of a recovery.
-        recover(cluster)
         return (cluster.counts().bytes_received - before) / PROGRAM_BYTES
 
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -35,6 +36,41 @@ def x(rows):
 
 def workers():
     return byway.status()["workers"]
+
+
+def large_increment(x, name):
+    """A program of several chunks, which is compiled and has not been sent to the workers."""
+
+    def function(x):
+        with set_xla_metadata(padding=name * (1_000_000 // len(name))):
+            return x + 1
+
+    lowered = jax.jit(function).lower(x)
+    assert len(lowered.as_text()) > 900_000
+    return lowered.compile()
+
+
+def test_a_large_program_keeps_its_place_among_other_commands(x, rows):
+    program = large_increment(x, "order")
+    ones = jax.device_put(np.ones(x.shape, np.int32), rows)
+    y = program(program(x + ones) * 2) + jax.device_put(np.ones(x.shape, np.int32), rows)
+    np.testing.assert_array_equal(y, [(VALUE + 3) * 2 + 2] * 3)
+
+
+def test_a_large_program_reaches_the_members_if_their_leader_dies(x):
+    program, leader = large_increment(x, "death"), workers()[0]["pid"]
+    on_member = jax.device_put(VALUE, jax.devices()[2])
+    increment(on_member).block_until_ready()
+    os.kill(leader, signal.SIGSTOP)
+    try:
+        y = program(x)
+        # This launch is behind the one whose code only the leader has been sent.
+        later = increment(on_member)
+        assert not later.is_ready()
+    finally:
+        os.kill(leader, signal.SIGKILL)
+    np.testing.assert_array_equal(later, VALUE + 1)
+    np.testing.assert_array_equal(y, [VALUE + 2] * 3)
 
 
 def test_launches_keep_their_place_among_commands_for_single_workers(x, rows):

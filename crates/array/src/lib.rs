@@ -3,6 +3,7 @@
 mod devices;
 mod dtype;
 mod hash;
+mod index;
 mod region;
 mod reshard;
 pub mod runs;

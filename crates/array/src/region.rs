@@ -114,7 +114,7 @@ impl Region {
             && self.bounds().zip(shape.iter()).all(|((_, end), &dim)| end <= dim)
     }
 
-    fn bounds(&self) -> impl Iterator<Item = (usize, usize)> {
+    pub(crate) fn bounds(&self) -> impl Iterator<Item = (usize, usize)> {
         let pairs = self.origin.iter().zip(self.shape.iter());
         pairs.map(|(&start, &len)| (start, start.saturating_add(len)))
     }

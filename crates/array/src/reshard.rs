@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
-use crate::{ArraySpec, DeviceId, Invalid, Region, Tiling, require};
+use crate::index::RegionIndex;
+use crate::{ArraySpec, DeviceId, Invalid, Region, require};
 
 /// A box of elements that one new shard takes from one old shard.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -43,7 +44,7 @@ pub fn plan_reshard<P: Eq + Hash>(
     for (shard, &device) in to.devices().iter().enumerate() {
         let wanted = region(to, shard)?;
         let mut pieces = Vec::new();
-        for number in tiles.near(from, &wanted) {
+        for number in tiles.index.meeting(&wanted) {
             let tile = &mut tiles.all[number];
             let Some(common) = tile.region.intersect(&wanted) else { continue };
             // A process that needs one tile for several devices takes it from the same replica each
@@ -65,8 +66,7 @@ pub fn plan_reshard<P: Eq + Hash>(
 struct Tiles {
     all: Vec<Tile>,
     of_shard: Vec<usize>,
-    /// The tile in each cell of a grid, in row-major order.
-    of_cell: HashMap<usize, usize>,
+    index: RegionIndex,
 }
 
 struct Tile {
@@ -93,30 +93,8 @@ impl Tiles {
             all[position].replicas.push(shard);
             of_shard.push(position);
         }
-        let cells = match &spec.sharding().tiling {
-            Tiling::Grid { tile_of_shard, .. } => &tile_of_shard[..],
-            _ => &[],
-        };
-        let of_cell = cells.iter().map(|&cell| cell as usize).zip(of_shard.clone()).collect();
-        Ok(Self { all, of_shard, of_cell })
-    }
-
-    /// The tiles that may meet a region. In a grid they are found without looking at the others.
-    fn near(&self, spec: &ArraySpec, region: &Region) -> Vec<usize> {
-        let Tiling::Grid { tiles: grid, .. } = &spec.sharding().tiling else {
-            return (0..self.all.len()).collect();
-        };
-        if region.shape.elements() == 0 {
-            return Vec::new();
-        }
-        let mut cells = vec![0];
-        for (axis, &count) in grid.iter().enumerate() {
-            let (step, start) = (spec.shape()[axis].div_ceil(count), region.origin[axis]);
-            let span = start / step..(start + region.shape[axis]).div_ceil(step);
-            cells =
-                cells.iter().flat_map(|cell| span.clone().map(move |n| cell * count + n)).collect();
-        }
-        cells.iter().filter_map(|cell| self.of_cell.get(cell).copied()).collect()
+        let index = RegionIndex::new(all.iter().map(|tile| &tile.region));
+        Ok(Self { all, of_shard, index })
     }
 }
 

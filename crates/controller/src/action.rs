@@ -6,13 +6,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use byway_array::ArraySpec;
 use byway_protocol::{
-    CallbackMessage, CallbackQueueId, Command, Error, EventKind, Handle, KeptId, OpId, Result,
-    SessionId, Welcome, WorkerId,
+    CallbackMessage, CallbackQueueId, Command, Error, EventKind, Handle, KeptId, OpId, Program,
+    ProgramId, Result, SessionId, Welcome, WorkerId,
 };
 
+use crate::{CodeDelivery, Incarnation, Process, RequestId, TeamDelivery, WorkerSet};
 #[cfg(doc)]
 use crate::{Controller, Event};
-use crate::{Incarnation, Process, RequestId, TeamDelivery, WorkerSet};
 
 /// The output of [`Controller::poll`]. Actions must be carried out in their order.
 #[derive(Debug)]
@@ -28,6 +28,8 @@ pub enum Action {
         /// The workers that get it as it is.
         direct: Vec<WorkerId>,
     },
+    /// Write the code of this program, which has been announced, to each of these workers.
+    SendCode(ProgramId, Arc<Program>, Vec<CodeDelivery>),
     /// Write what has been left for later to these workers now.
     Flush(Vec<WorkerId>),
     /// Tell the process that has asked to join that it is a spare, with heartbeats this far apart.

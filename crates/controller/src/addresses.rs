@@ -4,6 +4,7 @@
 //! own machine that may be loopback, and it then gets the address by which the others know this
 //! machine. The workers' addresses also decide who may connect to their collectives.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use byway_protocol::{Allowlist, Code, Error, Result, WorkerId};
@@ -19,6 +20,27 @@ pub struct WorkerAddress {
     pub is_settled: bool,
     /// The controller's end of its link.
     pub via: IpAddr,
+}
+
+/// The addresses of the slots that are taken, grouped by all that decides who can connect to them.
+#[derive(Default)]
+pub struct Addresses(BTreeMap<[bool; 4], BTreeMap<WorkerId, WorkerAddress>>);
+
+impl Addresses {
+    pub fn set(&mut self, worker: WorkerId, address: Option<WorkerAddress>) {
+        self.0.values_mut().for_each(|alike| _ = alike.remove(&worker));
+        if let Some(new) = address {
+            let kind = [new.ip.is_loopback(), new.ip.is_ipv4(), new.is_open(), new.is_remote()];
+            self.0.entry(kind).or_default().insert(worker, new);
+        }
+    }
+
+    /// Fails if a worker at this address could not connect to one of them.
+    pub fn check(&self, new: &WorkerAddress) -> Result<()> {
+        let mut first = Vec::from_iter(self.0.values().filter_map(BTreeMap::first_key_value));
+        first.sort_unstable_by_key(|(worker, _)| **worker);
+        first.into_iter().try_for_each(|(_, other)| new.check(other))
+    }
 }
 
 impl WorkerAddress {
@@ -49,13 +71,15 @@ impl WorkerAddress {
         Err(Error::new(Code::FailedPrecondition, message))
     }
 
-    /// Makes the choice, given all workers.
-    pub fn settle(&mut self, all: &[Self]) {
-        if self.is_open() {
-            let outward = all.iter().find(|other| other.is_remote()).map(|other| other.via);
-            let settled = all.iter().find(|other| !other.is_open()).map(|other| other.ip);
-            self.ip = outward.or(settled).or(all.first().map(|first| first.ip)).unwrap_or(self.ip);
-        }
+    /// The address for those of all these workers that leave the choice to the controller.
+    pub fn choose(all: &[Self]) -> Option<IpAddr> {
+        let outward = all.iter().find(|other| other.is_remote()).map(|other| other.via);
+        let settled = all.iter().find(|other| !other.is_open()).map(|other| other.ip);
+        outward.or(settled).or(all.first().map(|first| first.ip))
+    }
+
+    pub fn settle(&mut self, choice: Option<IpAddr>) {
+        self.ip = choice.filter(|_| self.is_open()).unwrap_or(self.ip);
         self.is_settled = true;
     }
 }
@@ -90,8 +114,8 @@ mod tests {
         let (mut local, mut remote) = (address("::1", "::1"), address("10.0.0.2", "10.0.0.1"));
         local.check(&remote).unwrap();
         let all = [local, remote];
-        local.settle(&all);
-        remote.settle(&all);
+        local.settle(WorkerAddress::choose(&all));
+        remote.settle(WorkerAddress::choose(&all));
         assert_eq!([local.ip.to_string(), remote.ip.to_string()], ["10.0.0.1", "10.0.0.2"]);
     }
 
@@ -99,7 +123,7 @@ mod tests {
     fn workers_that_could_not_connect_are_refused() {
         let all = [address("127.0.0.1", "127.0.0.1"), address("::1", "::1")];
         let mut local = all[1];
-        local.settle(&all);
+        local.settle(WorkerAddress::choose(&all));
         assert_eq!(local.ip, all[0].ip);
         let remote = address("10.0.0.2", "10.0.0.1");
         assert!(remote.check(&local).unwrap_err().message.contains("reach loopback"));

@@ -5,8 +5,10 @@
 
 use std::sync::Arc;
 
-use byway_protocol::{Command, Lead, Members, Shards, WorkerId};
+use byway_protocol::{Command, Lead, Members, OpId, Shards, SnapshotWork, Work, WorkerId};
 
+use crate::code::LEAST_RELAYED_BYTES;
+use crate::ops::Kind;
 use crate::{Action, Config, Controller, WorkerSet};
 
 /// The most workers in a team.
@@ -45,15 +47,25 @@ struct Team {
     reached: Members,
     /// Those whose last command was that one. Only for them can the next not overtake another.
     in_step: Members,
+    /// Those that the leader has reported for since the last heartbeat.
+    reported: Members,
 }
 
 impl TeamDelivery {
     /// Each worker that the command is for, and whether the leader passes it on to that one.
     pub fn workers(&self) -> impl Iterator<Item = (WorkerId, bool)> {
-        let own =
-            (0..LARGEST_TEAM - self.members.leading_zeros()).filter(|n| self.members >> n & 1 == 1);
-        own.map(|n| (WorkerId(self.leader.0 + n), self.relay_to >> n & 1 == 1))
+        team_members(self.leader, self.members)
+            .map(|worker| (worker, self.relay_to >> (worker.0 - self.leader.0) & 1 == 1))
     }
+}
+
+/// These members of the team that has this leader, in order.
+pub fn team_members(leader: WorkerId, mut members: Members) -> impl Iterator<Item = WorkerId> {
+    std::iter::from_fn(move || {
+        let position = (members != 0).then(|| members.trailing_zeros())?;
+        members &= members - 1;
+        Some(WorkerId(leader.0 + position))
+    })
 }
 
 impl Teams {
@@ -62,7 +74,7 @@ impl Teams {
         let default =
             if *workers < LEAST_WORKERS { 1 } else { workers.isqrt().next_power_of_two() };
         let size = team_size.unwrap_or(default).clamp(1, LARGEST_TEAM) as usize;
-        let team = Team { term: 0, number: nonce >> 1, reached: 0, in_step: 0 };
+        let team = Team { term: 0, number: nonce >> 1, reached: 0, in_step: 0, reported: 0 };
         Self { size, teams: vec![team; (*workers as usize).div_ceil(size)] }
     }
 
@@ -72,27 +84,50 @@ impl Teams {
         of: WorkerId,
         members: Members,
     ) -> impl Iterator<Item = WorkerId> + use<> {
-        let first = of.0 - of.0 % self.size as u32;
-        (0..self.size as u32)
-            .filter(move |n| members >> n & 1 == 1)
-            .map(move |n| WorkerId(first + n))
+        let all = Members::MAX >> (LARGEST_TEAM - self.size as u32);
+        team_members(self.position(of).0, members & all)
+    }
+
+    /// The first slot of a worker's team, and the worker's bit in it.
+    pub fn position(&self, worker: WorkerId) -> (WorkerId, Members) {
+        let position = worker.0 % self.size as u32;
+        (WorkerId(worker.0 - position), 1 << position)
+    }
+
+    /// Those of a worker's team that its leader has a link to.
+    pub fn reached(&self, of: WorkerId) -> Members {
+        self.teams[of.index() / self.size].reached
+    }
+
+    pub fn note_reported(&mut self, leader: WorkerId, members: Members) {
+        self.of(leader).reported |= members;
+    }
+
+    /// Whether a worker's leader has reported for it since this was last asked.
+    pub fn take_reported(&mut self, worker: WorkerId) -> bool {
+        let (bit, team) = (self.position(worker).1, self.of(worker));
+        let is_reported = team.reported & bit != 0;
+        team.reported &= !bit;
+        is_reported
     }
 
     fn of(&mut self, worker: WorkerId) -> &mut Team {
         &mut self.teams[worker.index() / self.size]
-    }
-
-    fn bit(&self, worker: WorkerId) -> Members {
-        1 << (worker.index() % self.size)
     }
 }
 
 impl Controller {
     /// The worker that passes commands on to this one.
     pub fn leader(&self, worker: WorkerId) -> Option<WorkerId> {
-        let teams = &self.teams;
-        let is_reached = teams.teams[worker.index() / teams.size].reached & teams.bit(worker) != 0;
-        teams.members(worker, 1).next().filter(|_| is_reached)
+        let (leader, bit) = self.teams.position(worker);
+        (self.teams.reached(worker) & bit != 0).then_some(leader)
+    }
+
+    /// An op before which all launches have ended.
+    pub fn oldest_launch(&self) -> OpId {
+        let launches =
+            self.ops.live.iter().filter(|(_, op)| matches!(op.kind, Kind::Launch { .. }));
+        launches.map(|(&id, _)| id).min().unwrap_or(self.newest_op())
     }
 
     /// Starts a new term for the team of a worker that has come or gone.
@@ -100,6 +135,7 @@ impl Controller {
         if self.teams.size == 1 {
             return;
         }
+        self.teams.take_reported(worker);
         let team = self.teams.of(worker);
         (team.term, team.in_step) = (team.term + 1, 0);
         let term = team.term;
@@ -118,13 +154,29 @@ impl Controller {
         let team = self.teams.of(leader);
         if team.term == term {
             let cut_off = std::mem::replace(&mut team.reached, members) & !members;
-            let cut_off = Vec::from_iter(self.teams.members(leader, cut_off));
-            self.actions.extend((!cut_off.is_empty()).then_some(Action::Flush(cut_off)));
+            if cut_off != 0 {
+                self.actions
+                    .push_back(Action::Flush(self.teams.members(leader, cut_off).collect()));
+                self.bypass_leader(self.teams.position(leader).0, cut_off);
+            }
         }
     }
 
     /// The way in which a command reaches those of its workers that are up, after all earlier ones.
-    pub(crate) fn fan_out(&mut self, mut workers: WorkerSet, command: Command) -> Action {
+    pub(crate) fn fan_out(&mut self, workers: WorkerSet, command: Command) -> Action {
+        match command {
+            Command::Load(id, program) if program.code_bytes() >= LEAST_RELAYED_BYTES => {
+                self.route_program(workers, id, program)
+            }
+            Command::Unload(id) => {
+                self.relays.forget(id);
+                self.route(workers, command)
+            }
+            _ => self.route(workers, command),
+        }
+    }
+
+    pub(crate) fn route(&mut self, mut workers: WorkerSet, command: Command) -> Action {
         if self.membership.up < self.slots().len() {
             workers = workers.iter().copied().filter(|&w| self.membership.is_up(w)).collect();
         }
@@ -133,8 +185,11 @@ impl Controller {
             return Action::Send(workers, command);
         }
         let (mut teams, mut direct, is_routine) = (Vec::new(), Vec::new(), is_routine(&command));
-        for own in workers.chunk_by(|a, b| a.index() / size == b.index() / size) {
-            let members = own.iter().fold(0, |all, &worker| all | self.teams.bit(worker));
+        let mut rest = &workers[..];
+        while let Some(first) = rest.first().map(|worker| worker.index() / size * size) {
+            let own;
+            (own, rest) = rest.split_at(rest.partition_point(|w| w.index() < first + size));
+            let members = own.iter().fold(0, |all, worker| all | 1 << (worker.index() - first));
             let team = self.teams.of(own[0]);
             // A leader that hangs must not hold up work that it has no part in.
             if members & 1 == 1 && members & team.reached != 0 && is_routine {
@@ -157,11 +212,17 @@ impl Controller {
     }
 }
 
-/// What every step sends. Whatever deals with a failure must not depend on a leader.
+/// What a healthy run sends again and again. Whatever deals with a failure must not depend on a leader.
 fn is_routine(command: &Command) -> bool {
     let picks = |arg: &Shards| if let Shards::Picked(picks) = arg { picks.len() } else { 1 };
     match command {
         Command::Launch(launch) => launch.args.iter().map(picks).sum::<usize>() <= MOST_IDS,
+        Command::Task(task) => {
+            matches!(task.work, Work::Snapshot(SnapshotWork::Keep(_)))
+                && task.inputs.iter().map(picks).sum::<usize>() <= MOST_IDS
+        }
+        Command::Forget(ids) => ids.len() <= MOST_IDS,
+        Command::Announce(..) | Command::LaunchTimes => true,
         Command::Free(ids) => ids.len() <= MOST_IDS,
         Command::Trim(_, devices) => devices.len() <= MOST_IDS,
         _ => false,

@@ -21,6 +21,7 @@ mod arrays;
 mod back_pressure;
 mod buffers;
 mod callbacks;
+mod code;
 mod config;
 mod deadlines;
 mod drains;
@@ -59,11 +60,12 @@ use rustc_hash::FxHashMap;
 pub use action::{Action, Feed, MembershipChange, NewHandles, Response};
 pub use arrays::Array;
 pub use back_pressure::MIN_LAUNCHES_AHEAD;
+pub use code::{CodeDelivery, LEAST_RELAYED_BYTES};
 pub use config::{Config, Limits, RecoveryConfig, RecoveryMode};
 pub use deadlines::WorkerGroups;
 pub use effects::Effect;
 pub use event::{Event, Executable, Request, RequestId};
-pub use fan_out::{LARGEST_TEAM, TeamDelivery};
+pub use fan_out::{LARGEST_TEAM, TeamDelivery, team_members};
 pub use membership::{Incarnation, Process, Slot};
 pub use ops::Activity;
 pub use placement::WorkerSet;
@@ -87,6 +89,7 @@ pub struct Controller {
     probes: liveness::Probes,
     stalls: stalls::Stalls,
     teams: fan_out::Teams,
+    relays: code::Relays,
     placements: placement::Placements,
     workers: Vec<schedule::WorkerLoad>,
     sessions: FxHashMap<SessionId, sessions::Session>,
@@ -134,6 +137,7 @@ impl Controller {
             probes: Default::default(),
             stalls: Default::default(),
             teams: fan_out::Teams::new(&config),
+            relays: Default::default(),
             placements: placement::Placements::new(Topology::new([])),
             workers: vec![Default::default(); config.workers as usize],
             sessions: Default::default(),
@@ -233,6 +237,7 @@ impl Controller {
         self.sessions.is_empty()
             && self.buffers.is_empty()
             && self.programs.is_empty()
+            && self.relays.is_empty()
             && self.ops.is_empty()
             && self.waits.is_empty()
             && self.suspects.is_empty()

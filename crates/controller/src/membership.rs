@@ -1,6 +1,6 @@
 //! The cluster's slots, the worker that is in each, and how a worker joins and is lost.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 use std::net::SocketAddr;
 
@@ -9,7 +9,7 @@ use byway_protocol::{
     WorkerState,
 };
 
-use crate::addresses::WorkerAddress;
+use crate::addresses::{Addresses, WorkerAddress};
 use crate::placement::Placements;
 use crate::spares::Spare;
 use crate::{Action, Controller, MembershipChange, Response, numbering};
@@ -56,6 +56,7 @@ pub struct Slot {
     pub straggler: Option<crate::Straggler>,
     /// The heartbeats since anything came from it.
     pub(crate) silent_beats: u32,
+    pub(crate) heartbeats: crate::liveness::Heartbeats,
     /// How long it had been stuck, if it is being replaced for that.
     pub(crate) stuck_for: std::time::Duration,
     address: Option<WorkerAddress>,
@@ -75,9 +76,15 @@ pub struct Membership {
     pub slots: Vec<Slot>,
     /// How many of them are up.
     pub up: usize,
+    /// Those that no process is in.
+    free: BTreeSet<WorkerId>,
+    addresses: Addresses,
+    /// The engine of the last worker that has joined.
+    engine: String,
+    /// How many of them have had a worker that was up.
+    described: usize,
     /// Whether the topology is fixed, which it is once every slot has been filled.
     is_fixed: bool,
-    is_formed: bool,
 }
 
 impl Process {
@@ -123,7 +130,9 @@ impl Slot {
 impl Membership {
     pub fn new(workers: u32) -> Self {
         let slots = (0..workers).map(|_| Slot::default()).collect();
-        Self { slots, up: 0, is_fixed: false, is_formed: false }
+        let free = (0..workers).map(WorkerId).collect();
+        let (addresses, engine) = Default::default();
+        Self { slots, up: 0, free, addresses, engine, described: 0, is_fixed: false }
     }
 
     /// The slot of a process, if it is still in it.
@@ -133,7 +142,7 @@ impl Membership {
     }
 
     pub fn is_formed(&self) -> bool {
-        self.is_formed
+        self.described == self.slots.len()
     }
 
     pub fn is_up(&self, worker: WorkerId) -> bool {
@@ -152,10 +161,6 @@ impl Membership {
         }
         lines.drain(..lines.len().saturating_sub(LAST_LINES - 1));
         lines.push_back(line);
-    }
-
-    fn free(&self) -> impl Iterator<Item = WorkerId> {
-        (0..).map(WorkerId).zip(&self.slots).filter(|(_, slot)| !slot.is_taken()).map(|(id, _)| id)
     }
 
     pub fn suits(&self, worker: WorkerId, new: &Registration) -> bool {
@@ -190,10 +195,8 @@ impl Membership {
         let refuse = |why: String| Err(Error::new(Code::FailedPrecondition, why));
         let count = self.slots.len();
         // Until the topology is fixed, one that has left does not count: it may have been wrong.
-        let mut members = self.slots.iter().filter(|slot| self.is_fixed || slot.is_taken());
-        if let Some(Registration { engine, .. }) = members.find_map(|s| s.registration.as_ref())
-            && *engine != new.engine
-        {
+        let engine = &self.engine;
+        if (self.is_fixed || self.free.len() < count) && *engine != new.engine {
             return refuse(format!("the cluster runs {engine}, and this worker {}", new.engine));
         }
         // A newcomer leaves the slots of others, who may be on their way back, for last.
@@ -201,10 +204,15 @@ impl Membership {
             let old = self.slots[worker.index()].registration.as_ref();
             old.is_some_and(|old| old.host != new.host)
         };
-        let free = self.free().filter(|&worker| self.suits(worker, new));
-        let free = free.filter(|_| self.is_fixed || !new.is_spare);
-        let best =
-            free.min_by_key(|worker| (Some(*worker) != new.former_slot, is_elsewhere(worker)));
+        let fits = |worker: &WorkerId| self.free.contains(worker) && self.suits(*worker, new);
+        let free = || self.free.iter().copied().filter(fits);
+        let best = match new.slot {
+            _ if new.is_spare && !self.is_fixed => None,
+            Some(slot) => Some(slot).filter(fits),
+            None => (new.former_slot.filter(fits))
+                .or_else(|| free().find(|worker| !is_elsewhere(worker)))
+                .or_else(|| free().next()),
+        };
         match (best, new.slot) {
             (Some(worker), _) => Ok(Some(worker)),
             (_, Some(slot)) if slot.index() >= count => {
@@ -235,6 +243,16 @@ impl Controller {
         (0..self.config.workers).map(WorkerId).filter(|&worker| self.membership.is_up(worker))
     }
 
+    /// Whether all workers can take work.
+    pub fn is_whole(&self) -> bool {
+        self.membership.up == self.slots().len()
+    }
+
+    /// The slots that no process is in, in order.
+    pub fn free_slots(&self) -> impl ExactSizeIterator<Item = WorkerId> {
+        self.membership.free.iter().copied()
+    }
+
     /// Succeeds if a worker can take work, and else says why not.
     pub fn check_up(&self, worker: WorkerId) -> Result<()> {
         if self.membership.is_up(worker) {
@@ -255,12 +273,12 @@ impl Controller {
         if !members.is_fixed || slot.state == WorkerState::Up {
             return;
         }
-        (slot.state, slot.info) = (WorkerState::Up, Some(info));
+        let is_first = slot.info.replace(info).is_none();
+        slot.state = WorkerState::Up;
         members.up += 1;
         let is_back = slot.loss.take().is_some();
-        // From the end, since workers tend to come up in order.
-        let forms = !members.is_formed && members.slots.iter().rev().all(|s| s.info.is_some());
-        members.is_formed |= forms;
+        members.described += usize::from(is_first);
+        let forms = is_first && members.is_formed();
         if !self.successor_up(worker) && is_back {
             self.announce(EventKind::Replacement, format!("worker {worker} is up again"));
         }
@@ -306,6 +324,8 @@ impl Controller {
         (slot.stall, slot.straggler) = (None, None);
         self.stalls.forget(worker);
         self.membership.up -= usize::from(was_up);
+        self.membership.free.insert(worker);
+        self.membership.addresses.set(worker, None);
         self.end_notice(worker, &error);
         if !is_released {
             self.end_lent_recoveries();
@@ -328,14 +348,16 @@ impl Controller {
 
     /// Fails if a process could not connect to the workers.
     pub(crate) fn check_address(&self, new: &Spare) -> Result<()> {
-        let taken = self.slots().iter().filter(|slot| slot.is_taken());
-        taken.flat_map(|slot| &slot.address).try_for_each(|other| new.address().check(other))
+        self.membership.addresses.check(&new.address())
     }
 
     /// Gives a process a free slot, and welcomes it as soon as every slot has been filled.
     pub(crate) fn admit(&mut self, worker: WorkerId, new: Spare) {
         let (address, Spare { id, mut registration, has_waited, .. }) = (new.address(), new);
         let joined = MembershipChange::Joined(worker, registration.host.clone());
+        self.membership.free.remove(&worker);
+        self.membership.addresses.set(worker, Some(address));
+        self.membership.engine.clone_from(&registration.engine);
         let slot = &mut self.membership.slots[worker.index()];
         let old = slot.registration.take().filter(|old| old.host == registration.host);
         if let Some(old) = old.as_ref().filter(|_| registration.machine.takes_any_gpus) {
@@ -347,13 +369,14 @@ impl Controller {
         slot.was_spare = has_waited && self.membership.is_fixed;
         (slot.registration, slot.address) = (Some(registration), Some(address));
         (slot.state, slot.silent_beats) = (WorkerState::Starting, 0);
+        slot.heartbeats = Default::default();
         slot.incarnation += 1;
         let number = slot.incarnation;
         self.respond(id, Ok(Response::Joined(Incarnation { worker, number })));
         self.actions.push_back(Action::Membership(joined));
         if self.membership.is_fixed {
             self.welcome([worker].into_iter());
-        } else if self.membership.free().next().is_none() {
+        } else if self.membership.free.is_empty() {
             let moves = self.membership.renumber().map(MembershipChange::Renumbered);
             self.actions.extend(moves.map(Action::Membership));
             let counts = self.slots().iter().flat_map(|slot| &slot.registration).map(|r| r.devices);
@@ -366,12 +389,14 @@ impl Controller {
     fn welcome(&mut self, workers: impl Iterator<Item = WorkerId>) {
         // Those that are lost for the moment count too: they will be back where they were.
         let all = Vec::from_iter(self.slots().iter().filter_map(|slot| slot.address));
+        let choice = WorkerAddress::choose(&all);
         let (epoch, silence_timeout) = (self.epoch, self.config.silence_timeout());
         for worker in workers {
             let topology = self.topology().clone();
             let slot = &mut self.membership.slots[worker.index()];
             let address = slot.address.as_mut().expect("it has just joined");
-            address.settle(&all);
+            address.settle(choice);
+            self.membership.addresses.set(worker, Some(*address));
             let (ip, predecessor) = (address.ip, slot.predecessor);
             let first_gpu = slot.registration.as_ref().and_then(|own| own.machine.first_gpu);
             let welcome =

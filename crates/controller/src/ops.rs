@@ -163,14 +163,29 @@ impl Controller {
 
     /// Takes a worker's report that its share of an op is complete.
     pub(crate) fn done(&mut self, worker: WorkerId, id: OpId, busy_micros: u32) {
+        self.all_done([worker].into_iter(), id, busy_micros);
+    }
+
+    /// The same for several workers, in rising order.
+    pub(crate) fn all_done(
+        &mut self,
+        workers: impl Iterator<Item = WorkerId>,
+        id: OpId,
+        busy_micros: u32,
+    ) {
         let Some(op) = self.ops.live.get_mut(&id) else { return };
-        let (Stage::Sent { silent, micros, .. }, Ok(index)) =
-            (&mut op.stage, op.workers.binary_search(&worker))
-        else {
-            return;
-        };
-        if std::mem::take(&mut silent[index]) {
+        let Stage::Sent { silent, micros, missing, .. } = &mut op.stage else { return };
+        let (mut next, mut count) = (0, 0);
+        for worker in workers {
+            let is_next = op.workers.get(next) == Some(&worker);
+            if let Ok(index) = if is_next { Ok(next) } else { op.workers.binary_search(&worker) } {
+                count += usize::from(std::mem::take(&mut silent[index]));
+                next = index + 1;
+            }
+        }
+        if count > 0 {
             *micros = busy_micros.max(*micros);
+            *missing -= count - 1;
             self.count_down(id);
         }
     }
@@ -328,9 +343,11 @@ impl Controller {
         session.full |= session.unfinished >= self.config.limits.session_ops;
         let last = &mut session.last_launch;
         let mut leaders: Vec<OpId> = match kind {
-            Kind::Launch { .. } => workers.iter().filter_map(|&w| last.insert(w, id)).collect(),
+            Kind::Launch { .. } => {
+                workers.iter().filter_map(|w| last[w.index()].replace(id)).collect()
+            }
             Kind::Upload { .. } | Kind::Restore => {
-                workers.iter().filter_map(|w| last.get(w).copied()).collect()
+                workers.iter().filter_map(|w| last[w.index()]).collect()
             }
             Kind::Feature { lane: Some(lane), .. } => {
                 session.last_in_lane.insert(*lane, id).into_iter().collect()

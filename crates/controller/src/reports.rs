@@ -20,7 +20,8 @@ impl Controller {
                 self.done(worker, op, micros);
             }
             Report::Gathered { op, members, micros } => {
-                self.teams.members(worker, members).for_each(|member| self.done(member, op, micros))
+                self.teams.note_reported(worker, members);
+                self.all_done(self.teams.members(worker, members), op, micros);
             }
             Report::Failed(op, error) => self.failed(worker, op, error),
             Report::Alive(probe) => {
@@ -30,6 +31,7 @@ impl Controller {
             Report::Progress(all) => self.take_progress(worker, all),
             Report::LaunchTimes(all) => self.take_times(worker, all),
             Report::Reaches { term, members } => self.leader_reaches(worker, term, members),
+            Report::HasCode(program) => self.has_code(worker, program),
             Report::Listening(port) => self.membership.note_port(worker, port),
             Report::Ready(Ok(info)) => self.ready(worker, info),
             Report::Ready(Err(error)) => self.lose(from, &format!("it could not start: {error}")),

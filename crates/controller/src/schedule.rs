@@ -82,12 +82,14 @@ impl Controller {
         let id = ProgramId(self.next_id());
         let (label, unaware) =
             (Arc::<str>::from(program.signature.name.as_str()), placement.workers.to_vec());
-        let form = |port: &ShardLayout| BufferSpec {
-            placement: placement.clone(),
-            spec: port.spec.clone(),
-            origin: label.clone(),
+        // Results of one type share a form, which keeps a launch's work within the cache.
+        let mut known = FxHashMap::default();
+        let form = |ShardLayout { spec, .. }: &ShardLayout| {
+            let (placement, origin) = (placement.clone(), label.clone());
+            let new = || Arc::new(BufferSpec { placement, spec: spec.clone(), origin });
+            known.entry(spec.clone()).or_insert_with(new).clone()
         };
-        let forms = program.signature.results.iter().map(form).map(Arc::new).collect();
+        let forms = program.signature.results.iter().map(form).collect();
         let (holds, micros) = (1, None);
         let loaded =
             LoadedProgram { program, label, placement, results, forms, holds, unaware, micros };
@@ -229,9 +231,9 @@ impl Controller {
         if let Some(session) = self.sessions.get_mut(&op.session) {
             match op.kind {
                 Kind::Launch { .. } => {
-                    op.workers
-                        .iter()
-                        .for_each(|worker| forget(&mut session.last_launch, worker, id));
+                    for worker in op.workers.iter() {
+                        session.last_launch[worker.index()].take_if(|last| *last == id);
+                    }
                 }
                 Kind::Feature { lane, rerun } => {
                     lane.iter().for_each(|lane| forget(&mut session.last_in_lane, lane, id));
@@ -306,20 +308,25 @@ impl Controller {
         let op = &self.ops.live[&id];
         let outputs = self.describe(op.output_ids());
         let attempt = self.entry_of(op).map_or(0, |entry| entry.runs);
-        let command = |work| {
-            let (inputs, outputs) = (inputs.clone(), outputs.clone());
+        let command = |inputs, outputs, work| {
             let (session, first_output) = (op.session, op.first_output);
             let task = Task { op: id, session, attempt, inputs, first_output, outputs, work };
             Command::Task(Box::new(task))
         };
         match payload {
             TaskPayload::Shared(work) => {
-                self.actions.push_back(Action::Send(op.workers.clone(), command(work)))
+                let command = command(inputs.clone(), outputs, work);
+                self.actions.push_back(Action::Send(op.workers.clone(), command))
             }
             TaskPayload::Each(works) => {
-                let each = op.workers.iter().zip(works);
-                self.actions
-                    .extend(each.map(|(&to, work)| Action::Send(Arc::new([to]), command(work))));
+                let is_split = matches!(op.kind, Kind::Upload { .. } | Kind::Transfer);
+                let mut own = is_split.then(|| self.placements.split(&inputs, &outputs));
+                for (&to, work) in op.workers.iter().zip(works) {
+                    let all = || (inputs.clone(), outputs.clone());
+                    let (inputs, outputs) = own.as_mut().map_or_else(all, |own| own(to));
+                    let command = command(inputs, outputs, work);
+                    self.actions.push_back(Action::Send(Arc::new([to]), command));
+                }
             }
             TaskPayload::None => unreachable!("only a launch has no payload"),
         }

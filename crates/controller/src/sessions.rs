@@ -20,7 +20,7 @@ pub struct Session {
     pub executables: FxHashMap<Handle, Loaded>,
     pub statuses: FxHashMap<Handle, RunStatus>,
     /// Its newest launch on each worker that has not been sent yet.
-    pub last_launch: FxHashMap<WorkerId, OpId>,
+    pub last_launch: Vec<Option<OpId>>,
     /// Its newest task in each lane that has not been sent yet.
     pub last_in_lane: FxHashMap<u64, OpId>,
     pub unfinished: usize,
@@ -72,7 +72,8 @@ impl Controller {
     }
 
     pub(crate) fn open_session(&mut self, session: SessionId) {
-        self.sessions.insert(session, Session::default());
+        let last_launch = vec![None; self.workers.len()];
+        self.sessions.insert(session, Session { last_launch, ..Session::default() });
         self.start_recovery(session);
         self.notices.must_review = true;
     }

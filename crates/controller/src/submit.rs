@@ -1,12 +1,13 @@
 //! Turns requests into ops. Only a request that is wrong in itself is refused here. One that reads
 //! a failed array or needs a lost worker is accepted, and its results hold the error.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use byway_array::{ArraySpec, DeviceList, Tiling};
 use byway_protocol::{
     BufferId, Error, Handle, HostPart, INLINE_BYTES, NewBuffer, OpId, Part, ProgramId, Result,
-    SessionId, Shards, Upload, Work,
+    SessionId, Shards, Upload, Work, WorkerId,
 };
 use rustc_hash::FxHashMap;
 
@@ -92,17 +93,27 @@ impl Controller {
         spec: ArraySpec,
         host_parts: Vec<HostPart>,
     ) -> Result<Vec<Array>> {
-        let (mut routes, mut parts) = (Vec::new(), Vec::new());
-        for HostPart { host_buffer, devices, strides } in host_parts {
+        let (mut routes, mut covered) = (Vec::new(), Vec::new());
+        let mut parts = BTreeMap::<WorkerId, Vec<Part>>::new();
+        for (HostPart { host_buffer, devices, strides }, number) in host_parts.into_iter().zip(0..)
+        {
             routes.push((host_buffer, self.workers_of(&DeviceList::new(devices.clone())?)?));
-            parts.push(Part { devices, strides });
+            for &device in &devices {
+                let own = parts.entry(self.placements.home(device)).or_default();
+                match own.last_mut().filter(|part| part.number == number) {
+                    Some(part) => part.devices.push(device),
+                    None => {
+                        own.push(Part { number, devices: vec![device], strides: strides.clone() })
+                    }
+                }
+            }
+            covered.extend(devices);
         }
         let placement = self.placements.of(spec.devices())?;
-        let mut covered: Vec<_> = parts.iter().flat_map(|part| part.devices.clone()).collect();
         let mut wanted = spec.devices().to_vec();
         covered.sort_unstable();
         wanted.sort_unstable();
-        if covered != wanted || parts.iter().any(|part| part.devices.is_empty()) {
+        if covered != wanted {
             return Err(Error::invalid("the host buffers do not give each shard one value"));
         }
         let op_spec = OpSpec {
@@ -116,7 +127,9 @@ impl Controller {
             })]
             .into(),
             kind: Kind::Upload { unsent: routes.len(), parts: routes, is_repeat: false },
-            payload: TaskPayload::Shared(Work::Upload { parts }),
+            payload: TaskPayload::Each(
+                parts.into_values().map(|parts| Work::Upload { parts }).collect(),
+            ),
         };
         Ok(self.enqueue_with_results(session, op_spec, [Arc::new(spec)]).1)
     }

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 #[cfg(doc)]
 use crate::Report;
 use crate::{
-    BufferId, Epoch, Error, KeptId, Lead, OpId, Program, ProgramId, ReadToken, Result, SessionId,
-    Shards, Shared, Task, WorkerId, XlaSource,
+    BufferId, CodeChunk, Epoch, Error, KeptId, Lead, OpId, Program, ProgramId, ReadToken, Result,
+    SessionId, Shards, Shared, Task, WorkerId, XlaSource,
 };
 
 /// The number of the request that serves as a heartbeat. Others are numbered from 1.
@@ -23,6 +23,11 @@ pub const HEARTBEAT: u64 = 0;
 pub enum Command {
     /// Makes a program known, before its first launch.
     Load(ProgramId, Arc<Program>),
+    /// The same without its code, which follows. Its first launch waits for that.
+    Announce(ProgramId, Arc<Program>),
+    /// Brings some of that code. Later commands may pass it, and it may come twice. The last chunk
+    /// is answered with a [`Report::HasCode`].
+    Code(CodeChunk),
     /// No later launch will name this program.
     Unload(ProgramId),
     /// Runs a program, after all earlier launches have started.

@@ -37,8 +37,8 @@ pub use join::{Admission, Allowlist, Machine, Registration, Welcome};
 pub use logs::{LogLine, LogRequest, Output};
 pub use peer::{PeerMessage, ReadToken};
 pub use program::{
-    CALLBACK_STREAM, Callbacks, Compiled, FIRST_PREFETCH_STREAM, Inspection, Program, ShardLayout,
-    Signature, XlaSource,
+    CALLBACK_STREAM, Callbacks, CodeChunk, Compiled, FIRST_PREFETCH_STREAM, Inspection, Program,
+    ShardLayout, Signature, XlaSource,
 };
 pub use progress::{LaunchTimes, Phase, Progress, STACKS, Threads, name_workers};
 pub use report::{Attribute, CallSite, ControllerRequest, DeviceInfo, Report, Stats};

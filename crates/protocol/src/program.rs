@@ -4,7 +4,7 @@ use bytes::Bytes;
 use byway_array::{DeviceList, ShardSpec};
 use serde::{Deserialize, Serialize};
 
-use crate::CallbackQueueId;
+use crate::{CallbackQueueId, Members, ProgramId};
 
 /// A program before compilation.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -100,6 +100,39 @@ pub struct Program {
     pub signature: Signature,
     /// What it calls back.
     pub callbacks: Option<Callbacks>,
+}
+
+impl Program {
+    /// The size of what [`without_code`](Self::without_code) leaves out.
+    pub fn code_bytes(&self) -> usize {
+        let XlaSource { module, options, .. } = &self.source;
+        module.len() + options.len() + self.binary.as_ref().map_or(0, Bytes::len)
+    }
+
+    /// What a worker needs to queue its launches.
+    pub fn without_code(&self) -> Self {
+        let source =
+            XlaSource { module: Bytes::new(), options: Bytes::new(), ..self.source.clone() };
+        Self { source, binary: None, ..self.clone() }
+    }
+}
+
+/// A stretch of an encoded [`Program`] that has been announced.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct CodeChunk {
+    /// The program.
+    pub program: ProgramId,
+    /// How many bytes come before it.
+    pub offset: u64,
+    /// Whether none come after it.
+    pub is_last: bool,
+    /// Whom a leader passes it on to.
+    pub relay_to: Members,
+    /// The number of the shared command that announces the program to those.
+    pub after: u64,
+    /// They travel as the payload, so that all its copies share them.
+    #[serde(skip)]
+    pub bytes: Bytes,
 }
 
 /// Facts about a compiled program that users seldom ask for.

@@ -4,8 +4,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    CallbackQueueId, Counters, Digest, Epoch, Error, Members, OpId, ReadToken, Result, SessionId,
-    ShareChunk, WorkerId,
+    CallbackQueueId, Counters, Digest, Epoch, Error, Members, OpId, ProgramId, ReadToken, Result,
+    SessionId, ShareChunk, WorkerId,
 };
 #[cfg(doc)]
 use crate::{Command, Lead};
@@ -46,6 +46,8 @@ pub enum Report {
     Request(u64, ControllerRequest),
     /// An offered download lies at this address until it is pulled or declined.
     Lent(OpId, Box<ReadToken>, usize),
+    /// All the code of an announced program has come.
+    HasCode(ProgramId),
     /// A leader has links to these members now.
     Reaches {
         /// That of its [`Lead`].

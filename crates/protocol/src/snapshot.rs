@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
 
-use crate::{KeptId, SessionId, WorkerId};
+use crate::{Error, KeptId, Result, SessionId, WorkerId};
 
 /// The hash by which two values are compared without moving them.
 pub type Digest = u128;
@@ -80,10 +80,17 @@ pub struct ShareCopy {
 /// What a worker has kept.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct KeepReply {
-    /// For each input, the hash and size of its share, unless it has no shards here or has failed.
-    pub shares: Vec<Option<(Digest, u64)>>,
     /// How much time this takes from the worker's programs.
     pub cost: Duration,
+    /// For each input, the hash and size of its share, unless it has no shards here or has failed.
+    pub shares: Vec<Option<(Digest, u64)>>,
+}
+
+impl KeepReply {
+    /// The cost in an encoded reply, and its shares as they are encoded.
+    pub fn split(reply: &[u8]) -> Result<(Duration, &[u8])> {
+        postcard::take_from_bytes(reply).map_err(|_| Error::invalid("malformed reply"))
+    }
 }
 
 /// A stretch of a share that the controller holds.

@@ -85,7 +85,7 @@ pub struct Task {
 pub enum Work {
     /// Fills the one output from the [`Chunk`](crate::Command::Chunk)s that follow.
     Upload {
-        /// The client's host buffers, in the order of their numbers.
+        /// Those of the client's host buffers that this worker needs.
         parts: Vec<Part>,
     },
     /// Offers the one shard of the one input to the controller.
@@ -116,7 +116,9 @@ pub enum Work {
 /// One host buffer of an upload.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Part {
-    /// The devices whose shard it is.
+    /// Its place among all of the upload's, by which its chunks name it.
+    pub number: u32,
+    /// This worker's devices whose shard it is.
     pub devices: Vec<DeviceId>,
     /// Its byte strides, if it names any.
     pub strides: Option<Vec<usize>>,

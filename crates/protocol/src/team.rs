@@ -19,6 +19,8 @@ pub struct Shared {
     pub relay_to: Members,
     /// Its op, if it is a launch.
     pub launch: Option<OpId>,
+    /// The controller waits for no report of a launch before this op.
+    pub oldest: OpId,
     /// The encoded [`Command`](crate::Command).
     pub body: Bytes,
 }

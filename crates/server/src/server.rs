@@ -73,9 +73,14 @@ impl Server {
 
     /// The slots that have no worker.
     pub fn missing(&self) -> Vec<WorkerId> {
+        self.first_missing(usize::MAX).0
+    }
+
+    /// The first of those, and how many there are in all.
+    pub fn first_missing(&self, most: usize) -> (Vec<WorkerId>, usize) {
         self.driver.read(|core| {
-            let slots = (0..).map(WorkerId).zip(core.controller().slots());
-            slots.filter(|(_, slot)| !slot.is_taken()).map(|(worker, _)| worker).collect()
+            let free = || core.controller().free_slots();
+            (free().take(most).collect(), free().len())
         })
     }
 

@@ -29,7 +29,7 @@ pub use memory::remote_read;
 pub use outbox::Outbox;
 pub use peers::Peers;
 pub use stream::{FRAGMENT_BYTES, Stream, keep_alive};
-pub use team::Team;
+pub use team::{Relayed, Team};
 pub use threads::blocking;
 
 /// The half of a connection that frames are read from.

@@ -25,13 +25,14 @@ async fn settle() {
 /// A probe stands in for the launch with the same number.
 fn shared(number: u64) -> Shared {
     let body = encode(&Command::Probe(number));
-    Shared { number, relay_to: 0, launch: Some(OpId(number)), body }
+    Shared { number, relay_to: 0, launch: Some(OpId(number)), oldest: OpId(0), body }
 }
 
 /// A member that finishes each launch at once, with the far ends of its links.
 struct Rig {
     team: Arc<Team>,
     handled: Arc<Mutex<Vec<u64>>>,
+    uplink: Outbox,
     at_controller: Inbox,
     leader: (Outbox, Inbox),
 }
@@ -45,13 +46,14 @@ fn handle_command(team: &Team, handled: &Mutex<Vec<u64>>, command: Command) {
 impl Rig {
     fn new() -> Self {
         let ((uplink, at_controller), (down, commands), (answers, up)) = (pipe(), pipe(), pipe());
-        let (team, handled) = (Arc::new(Team::new(uplink, None)), Arc::<Mutex<_>>::default());
+        let (team, handled) =
+            (Arc::new(Team::new(uplink.clone(), None)), Arc::<Mutex<_>>::default());
         let (member, log) = (team.clone(), handled.clone());
         tokio::spawn(async move {
             let each = |c: Option<_>| c.into_iter().for_each(|c| handle_command(&member, &log, c));
             member.follow((commands, answers), each).await
         });
-        Self { team, handled, at_controller, leader: (down, up) }
+        Self { team, handled, uplink, at_controller, leader: (down, up) }
     }
 
     fn direct(&self, number: u64) {
@@ -88,7 +90,7 @@ proptest! {
             let (mut direct, mut by_leader) = (1..=12, relayed.iter());
             for is_leaders_turn in turns.into_iter().chain([true; 12]).chain([false; 12]) {
                 match is_leaders_turn {
-                    true => by_leader.next().into_iter().for_each(|&n| rig.leader.0.send(&shared(n))),
+                    true => by_leader.next().into_iter().for_each(|&n| rig.leader.0.send(&Relayed::Shared(shared(n)))),
                     false => direct.next().into_iter().for_each(|n| rig.direct(n)),
                 }
                 settle().await;
@@ -110,11 +112,30 @@ fn answers_go_to_the_leader_and_reach_the_controller_at_once_when_that_is_gone()
         };
         rig.direct(1);
         assert_eq!(done(arrived(&mut rig.at_controller).await), [1]);
-        (2..4).for_each(|number| rig.leader.0.send(&shared(number)));
+        (2..4).for_each(|number| rig.leader.0.send(&Relayed::Shared(shared(number))));
         let outcomes: Vec<(OpId, Option<u32>)> = arrived(&mut rig.leader.1).await;
         assert_eq!(outcomes, [(OpId(2), Some(7)), (OpId(3), Some(7))]);
         assert!(done(arrived(&mut rig.at_controller).await).is_empty());
         drop(rig.leader);
         assert_eq!(done(arrived(&mut rig.at_controller).await), [2, 3]);
+    });
+}
+
+#[test]
+fn a_heartbeat_brings_the_answers_that_the_controller_may_still_wait_for() {
+    block_on(async {
+        let mut rig = Rig::new();
+        rig.direct(1);
+        for (number, oldest) in [(2, 2), (3, 2), (4, 3)] {
+            rig.leader.0.send(&Relayed::Shared(Shared { oldest: OpId(oldest), ..shared(number) }));
+        }
+        assert_eq!(arrived::<Report>(&mut rig.at_controller).await.len(), 1);
+        rig.team.take(Command::Request(HEARTBEAT, WorkerRequest::Stats), drop).unwrap();
+        rig.uplink.flush();
+        let reports: Vec<Report> = arrived(&mut rig.at_controller).await;
+        let [Report::Done { op: OpId(3), .. }, Report::Done { op: OpId(4), .. }] = reports[..]
+        else {
+            panic!("{reports:?}");
+        };
     });
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_protocol::{
-    Code, Command, Counters, DeviceInfo, Epoch, Error, Launch, Report, Result, Stats, Welcome,
-    WorkerRequest, encode,
+    Code, Command, Counters, DeviceInfo, Epoch, Error, Launch, Program, ProgramId, Report, Result,
+    Stats, Welcome, WorkerRequest, encode,
 };
 use byway_transport::{Incoming, Role};
 
@@ -15,6 +15,7 @@ use crate::buffers::imports::Imports;
 use crate::buffers::shares::Shares;
 use crate::buffers::table::Table;
 use crate::engine::epochs::Epochs;
+use crate::launch::code::Arrival;
 use crate::launch::{Job, Launcher};
 use crate::peers::Peers;
 use crate::reporter::Reporter;
@@ -123,8 +124,13 @@ impl Worker {
                 launcher.collect_garbage();
             }
             Command::Load(id, program) => {
-                let devices = launcher.table.local(&program.source.devices);
-                launcher.programs.add(id, program, devices, &launcher.table.budget);
+                self.add_program(id, program.clone(), Arrival::complete(program))
+            }
+            Command::Announce(id, program) => self.add_program(id, program, Arrival::default()),
+            Command::Code(chunk) => {
+                if launcher.programs.find(chunk.program).is_some_and(|it| it.code.add(&chunk)) {
+                    outbox.send(&Report::HasCode(chunk.program));
+                }
             }
             Command::Unload(id) => {
                 launcher.programs.remove(id);
@@ -171,6 +177,12 @@ impl Worker {
                 tracing::error!("a bug in byway: {command:?} was not taken by the link's reader");
             }
         }
+    }
+
+    fn add_program(&self, id: ProgramId, program: Arc<Program>, code: Arrival) {
+        let Launcher { table, programs, .. } = &*self.launcher;
+        let devices = table.local(&program.source.devices);
+        programs.add(id, program, code, devices, &table.budget);
     }
 
     fn launch(&self, Launch { op, position, program, epoch, args, first_output, free }: Launch) {

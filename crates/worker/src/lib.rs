@@ -19,7 +19,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use byway_protocol::{Command, Error, Report, Result, WorkerId};
+use byway_protocol::{CodeChunk, Command, Error, Report, Result, WorkerId};
 use byway_transport::{Address, Credentials, Inbox, Listener};
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -162,6 +162,10 @@ async fn read_commands(
         match (command, node.get()) {
             (Command::Chunk { op, part, total }, Some(node)) => {
                 node.tasks.feed(op, Chunk { part, total, len }, &mut inbox).await?
+            }
+            (Command::Code(chunk), Some(node)) => {
+                let chunk = CodeChunk { bytes: inbox.payload(len).await?, ..chunk };
+                uplink.team().take(Command::Code(chunk), |command| node.handle_command(command))?
             }
             (Command::Leave, _) => return Ok(()),
             (Command::Response(number, answer), _) => uplink.answered(number, answer),

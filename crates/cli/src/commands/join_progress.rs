@@ -11,6 +11,9 @@ use crate::process::say;
 
 const REMINDER: Duration = Duration::from_secs(60);
 
+/// The most missing workers that a line names.
+const MOST_NAMED: usize = 64;
+
 /// Never returns.
 pub async fn report(server: &Server, workers: u32) {
     let (mut events, address) = (server.events(), server.address());
@@ -26,10 +29,10 @@ pub async fn report(server: &Server, workers: u32) {
     }
     loop {
         let event = timeout(REMINDER, events.recv()).await;
-        let missing = match &server.missing()[..] {
-            [] => None,
-            missing => Some(format!("{} of {workers} missing: {}", missing.len(), list(missing))),
-        };
+        let (first, count) = server.first_missing(MOST_NAMED);
+        let more = if count > first.len() { " and more" } else { "" };
+        let missing =
+            (count > 0).then(|| format!("{count} of {workers} missing: {}{more}", list(&first)));
         match (event, missing) {
             (Ok(Ok(MembershipChange::Joined(worker, host))), missing) => {
                 let rest = missing.unwrap_or_else(|| "none is missing".into());

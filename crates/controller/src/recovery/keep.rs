@@ -7,13 +7,15 @@ use std::time::{Duration, Instant};
 
 use byway_array::{DeviceId, DeviceList};
 use byway_protocol::{
-    BufferId, Code, Command, Digest, Error, Holder, KeepReply, KeptId, OpId, Result, SessionId,
-    ShardRef, Shards, SnapshotWork, Work, WorkerId, decode,
+    BufferId, Code, Command, Digest, Error, Holder, KeptId, OpId, Result, SessionId, ShardRef,
+    Shards, SnapshotWork, Work, WorkerId,
 };
 
+use super::shares::{OwnedShare, Replies};
 use super::storage::StorageUse;
 use crate::buffers::BufferSpec;
 use crate::ops::{Kind, OpSpec, TaskPayload};
+use crate::placement::union;
 use crate::waits::AfterWait;
 use crate::{Action, Controller};
 
@@ -25,8 +27,9 @@ pub struct Kept {
     pub form: Arc<BufferSpec>,
     /// Whether those are all that the buffer had.
     pub is_whole: bool,
-    /// For each of its workers, the hash and size of its share, once that has said.
-    pub shares: Vec<Option<(Digest, u64)>>,
+    /// Its workers' shares, once all have replied.
+    pub shares: Vec<OwnedShare>,
+    /// The copies that have been made of those.
     pub copies: Vec<StoredShare>,
     /// The shares that the controller has made room for.
     pub deposits: Vec<(Digest, u64)>,
@@ -65,6 +68,7 @@ pub struct Job {
     pub ids: Vec<KeptId>,
     /// Its present op.
     pub op: OpId,
+    replies: Replies,
     /// When it began to mirror, and what that makes.
     pub mirroring: Option<(Instant, Vec<(KeptId, StoredShare)>)>,
     pub storage: StorageUse,
@@ -95,8 +99,8 @@ pub type Selection = (BufferId, Option<BTreeSet<DeviceId>>);
 
 impl Job {
     pub fn new(purpose: Purpose, ids: Vec<KeptId>, op: OpId) -> Self {
-        let (mirroring, storage, cost) = Default::default();
-        Self { purpose, ids, op, mirroring, storage, cost }
+        let (replies, mirroring, storage, cost) = Default::default();
+        Self { purpose, ids, op, replies, mirroring, storage, cost }
     }
 }
 
@@ -107,13 +111,25 @@ impl Kept {
 
     /// Each of its workers, with the hash and size of its share.
     pub fn owners(&self) -> impl Iterator<Item = (WorkerId, Digest, u64)> {
-        let shares = self.form.placement.workers.iter().zip(&self.shares);
-        shares.filter_map(|(&worker, share)| share.map(|(digest, bytes)| (worker, digest, bytes)))
+        self.shares.iter().flat_map(|share| {
+            share.owners.iter().map(|&(worker, _)| (worker, share.digest, share.bytes))
+        })
     }
 
     /// The size of its different shares.
     pub fn bytes(&self) -> u64 {
-        BTreeSet::from_iter(self.shares.iter().flatten()).into_iter().map(|share| share.1).sum()
+        let shares = self.shares.iter().map(|share| (share.digest, share.bytes));
+        BTreeSet::from_iter(shares).into_iter().map(|share| share.1).sum()
+    }
+
+    fn has_all_shares(&self) -> bool {
+        let owners: usize = self.shares.iter().map(|share| share.owners.len()).sum();
+        owners == self.form.placement.workers.len()
+    }
+
+    fn is_on(&self, worker: WorkerId) -> bool {
+        self.form.placement.workers.binary_search(&worker).is_ok()
+            || self.copies.iter().any(|copy| copy.holder == Holder::Worker(worker))
     }
 }
 
@@ -128,15 +144,15 @@ impl Controller {
     ) {
         let first = KeptId(self.recovery.last_kept + 1);
         self.recovery.last_kept += buffers.len() as u64;
-        let (mut ids, mut inputs, mut workers) = (Vec::new(), Vec::new(), BTreeSet::new());
+        let (mut ids, mut inputs, mut forms) = (Vec::new(), Vec::new(), Vec::new());
         for (n, selection) in buffers.into_iter().enumerate() {
             let buffer = Some(selection.0);
             let (input, form) = self.select(selection);
-            workers.extend(form.placement.workers.iter().copied());
+            forms.push(form.clone());
             let kept = Kept {
                 buffer,
                 is_whole: matches!(input, Shards::Whole(_)),
-                shares: vec![None; form.placement.workers.len()],
+                shares: Vec::new(),
                 form,
                 copies: Vec::new(),
                 deposits: Vec::new(),
@@ -153,7 +169,7 @@ impl Controller {
         let op_spec = OpSpec {
             label: "snapshot".into(),
             kind: Kind::Keep,
-            workers: workers.into_iter().collect(),
+            workers: union(forms.iter().map(|form| &form.placement.workers)),
             inputs,
             outputs: Arc::default(),
             payload: TaskPayload::Shared(Work::Snapshot(SnapshotWork::Keep(first))),
@@ -168,25 +184,9 @@ impl Controller {
     pub(crate) fn note_kept(&mut self, worker: WorkerId, id: OpId, reply: &[u8]) {
         let op = self.ops.live.get(&id).filter(|op| matches!(op.kind, Kind::Keep));
         let Some(own) = op.and_then(|op| self.recoveries.get_mut(&op.session)) else { return };
-        let (Some(job), Ok(KeepReply { shares, cost })) = (own.jobs.get_mut(&id), decode(reply))
-        else {
-            return;
-        };
-        job.cost = job.cost.max(cost);
+        let Some(job) = own.jobs.get_mut(&id) else { return };
         let generation = self.recovery.slots[worker.index()].generation;
-        for (id, share) in job.ids.iter().zip(shares) {
-            let kept = own.kept.get_mut(id).expect("a job's buffers stay");
-            if let (Ok(index), Some((digest, _))) =
-                (kept.form.placement.workers.binary_search(&worker), share)
-            {
-                kept.shares[index] = share;
-                kept.copies.push(StoredShare {
-                    digest,
-                    holder: Holder::Worker(worker),
-                    generation,
-                });
-            }
-        }
+        job.cost = job.cost.max(job.replies.add(worker, generation, reply).unwrap_or_default());
     }
 
     pub(crate) fn job_step_ended(&mut self, step: JobStep, outcome: Result<()>) {
@@ -200,9 +200,7 @@ impl Controller {
 
     /// A worker has dropped its shares.
     pub(crate) fn evicted(&mut self, worker: WorkerId) {
-        let is_there = |kept: &Kept| {
-            kept.jobs > 0 || kept.copies.iter().any(|copy| copy.holder == Holder::Worker(worker))
-        };
+        let is_there = |kept: &Kept| kept.jobs > 0 || kept.is_on(worker);
         let hit = self.recoveries.iter().filter(|(_, own)| own.kept.values().any(is_there));
         for session in Vec::from_iter(hit.map(|(&session, _)| session)) {
             let reason = format!("the arrays on worker {worker} need the memory of its snapshot");
@@ -265,7 +263,11 @@ impl Controller {
     /// The buffers that have failed meanwhile need no keeping.
     fn keeping_ended(&mut self, step: JobStep, mut job: Job, outcome: Result<()>) {
         let kept = &mut self.own(step.session).kept;
-        let is_missing = |id: &mut KeptId| outcome.is_err() || kept[id].shares.contains(&None);
+        let shares = std::mem::take(&mut job.replies).into_shares(job.ids.len());
+        for (id, shares) in job.ids.iter().zip(shares) {
+            kept.get_mut(id).expect("a job's buffers stay").shares = shares;
+        }
+        let is_missing = |id: &mut KeptId| outcome.is_err() || !kept[id].has_all_shares();
         let missing = Vec::from_iter(job.ids.extract_if(.., is_missing));
         job.ids.iter().for_each(|id| kept.get_mut(id).expect("it stays").state = State::Unmirrored);
         let is_hit = outcome.is_err_and(|error| error.is_recoverable);

@@ -17,6 +17,7 @@ use super::log::{Entry, Outcome};
 use super::pause::{STATE_LOST, given_up};
 use crate::buffers::Part;
 use crate::ops::Kind;
+use crate::placement::union;
 use crate::{Controller, RecoveryMode, Rerun};
 
 /// Why a value cannot be made again.
@@ -58,6 +59,8 @@ struct Lineage<'a> {
     kept: FxHashMap<BufferId, (KeptId, &'a Kept, Option<Obstacle>)>,
     /// For each entry so far, why it cannot run again.
     obstacles: Vec<Option<Obstacle>>,
+    /// The workers that will not be back, each with the reason.
+    gone: Vec<(WorkerId, String)>,
 }
 
 /// Where a value can be had.
@@ -127,7 +130,9 @@ impl<'a> Lineage<'a> {
         let producing = entries.iter().enumerate().filter(|(_, entry)| !entry.outputs.is_empty());
         let producers = producing.map(|(n, entry)| (entry.first_output, n)).collect();
         let (kept, obstacles) = (FxHashMap::default(), Vec::with_capacity(entries.len()));
-        let mut lineage = Self { controller, entries, producers, kept, obstacles };
+        let workers = controller.topology().workers();
+        let gone = workers.filter_map(|it| Some((it, controller.why_gone(it)?))).collect();
+        let mut lineage = Self { controller, entries, producers, kept, obstacles, gone };
         for (&id, kept) in own.kept.iter().filter(|(_, kept)| kept.state != State::Keeping) {
             // A worker may have kept its share of a result that has then failed elsewhere.
             let is_sound = |buffer: &BufferId| {
@@ -179,18 +184,18 @@ impl<'a> Lineage<'a> {
                 }
             }
         }
+        let mut workers = Vec::new();
         for entry in self.entries.iter().zip(&plan.redo).filter_map(|(e, &redo)| redo.then_some(e))
         {
-            plan.workers.extend(entry.workers.iter());
+            workers.push(&entry.workers);
             plan.pinned.extend(entry.each_output().filter(|&buffer| self.is_pinned(buffer, made)));
             if self.controller.ops.live.contains_key(&entry.op) {
                 plan.unfinished = Some(entry.op);
             }
         }
         plan.restore.retain(|buffer, _| !made.contains(buffer));
-        for buffer in plan.restore.keys() {
-            plan.workers.extend(self.kept[buffer].1.form.placement.workers.iter());
-        }
+        workers.extend(plan.restore.keys().map(|id| &self.kept[id].1.form.placement.workers));
+        plan.workers.extend(union(workers.into_iter()).iter());
     }
 
     /// `made` gets the buffers that only their ops can give.
@@ -248,15 +253,20 @@ impl<'a> Lineage<'a> {
     fn why_not_restore(&self, kept: &Kept) -> Option<Obstacle> {
         let gone =
             |worker| format!("both copies of worker {worker}'s part of the snapshot are gone");
-        let missing = || kept.owners().find_map(|(worker, ..)| self.controller.why_gone(worker));
+        let missing = || self.why_gone(&kept.form.placement.workers);
         self.controller.lost_share(kept).map(gone).or_else(missing).map(Obstacle::because)
+    }
+
+    fn why_gone(&self, workers: &[WorkerId]) -> Option<String> {
+        let gone = self.gone.iter().find(|(worker, _)| workers.binary_search(worker).is_ok());
+        gone.map(|(_, why)| why.clone())
     }
 
     /// One that is under way is judged when it has ended.
     fn why_not_run(&self, entry: &Entry) -> Option<Obstacle> {
         let is_exact = self.controller.config.recovery.mode == RecoveryMode::Exact;
         let (label, has_run) = (&entry.label, entry.runs > 0);
-        let gone = || entry.workers.iter().find_map(|&worker| self.controller.why_gone(worker));
+        let gone = || self.why_gone(&entry.workers);
         let reason = match (&entry.outcome, &entry.kind) {
             (Outcome::Failed(error), _) => return Some(Obstacle::Failure((**error).clone())),
             (Outcome::Pending, _) => return None,

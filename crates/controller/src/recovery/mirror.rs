@@ -5,14 +5,17 @@
 //! will do, and where there is only one worker, the controller. While the cluster is being
 //! suspended, a share also belongs in storage.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use byway_protocol::{
     Digest, Holder, KeptId, OpId, Result, SessionId, Share, ShareCopy, SnapshotWork, Work, WorkerId,
 };
+use rustc_hash::FxHashMap;
 
 use super::keep::{Job, JobStep, Kept, Purpose, State, StoredShare};
+use super::shares::{OwnedShare, Owners};
 use super::storage::{StorageUse, file_name};
 use crate::Controller;
 use crate::ops::{Kind, OpSpec, TaskPayload};
@@ -31,6 +34,14 @@ struct Missing {
     bytes: u64,
     from: Holder,
     to: Holder,
+}
+
+/// A group of owners whose own copies are in several domains, so that they need no mirror.
+struct Replicas {
+    /// Those that still have their copies.
+    holders: Vec<Holder>,
+    /// Those that are up and have lost them.
+    emptied: Vec<Holder>,
 }
 
 impl Buddies {
@@ -76,6 +87,9 @@ impl Controller {
 
     /// A worker whose share of a kept buffer nobody holds any more.
     pub(super) fn lost_share(&self, kept: &Kept) -> Option<WorkerId> {
+        if kept.shares.iter().all(|share| share.owners.iter().any(|&it| self.has_own_copy(it))) {
+            return None;
+        }
         let holders = self.holders(kept);
         kept.owners().find(|(_, digest, _)| !holders.contains_key(digest)).map(|owner| owner.0)
     }
@@ -83,7 +97,12 @@ impl Controller {
     /// Who holds each of a kept buffer's shares.
     pub(super) fn holders(&self, kept: &Kept) -> BTreeMap<Digest, Vec<Holder>> {
         let mut holders = BTreeMap::<_, Vec<_>>::new();
-        for copy in kept.copies.iter().filter(|c| c.generation == self.generation(c.holder)) {
+        for share in &kept.shares {
+            for &(worker, _) in share.owners.iter().filter(|&&owner| self.has_own_copy(owner)) {
+                holders.entry(share.digest).or_default().push(Holder::Worker(worker));
+            }
+        }
+        for copy in self.copies(kept) {
             holders.entry(copy.digest).or_default().push(copy.holder);
         }
         holders.values_mut().for_each(|holders| holders.sort_unstable());
@@ -194,6 +213,40 @@ impl Controller {
         }
     }
 
+    fn has_own_copy(&self, (worker, generation): (WorkerId, u64)) -> bool {
+        generation == self.generation(Holder::Worker(worker))
+    }
+
+    /// The copies that have been made of a buffer's shares and are still there.
+    fn copies<'a>(&self, kept: &'a Kept) -> impl Iterator<Item = &'a StoredShare> {
+        kept.copies.iter().filter(|copy| copy.generation == self.generation(copy.holder))
+    }
+
+    fn replicas(&self, owners: &Owners, buddies: &Buddies) -> Option<Replicas> {
+        let (mut holders, mut emptied) = (Vec::new(), Vec::new());
+        for &owner in owners.iter().filter(|owner| self.membership.is_up(owner.0)) {
+            let list = if self.has_own_copy(owner) { &mut holders } else { &mut emptied };
+            list.push(Holder::Worker(owner.0));
+        }
+        let first = buddies.domain(*holders.first()?);
+        let is_spread = holders.iter().any(|&holder| buddies.domain(holder) != first);
+        is_spread.then_some(Replicas { holders, emptied })
+    }
+
+    /// The copies that a buffer lacks, given the replicas of each of its shares.
+    fn refills(&self, id: KeptId, kept: &Kept, replicas: &[Rc<Replicas>]) -> Vec<Missing> {
+        let (mut missing, there) = (Vec::new(), self.copies(kept).map(|c| (c.digest, c.holder)));
+        let there = BTreeSet::from_iter(there);
+        for (&OwnedShare { digest, bytes, .. }, replicas) in kept.shares.iter().zip(replicas) {
+            let wanted = replicas.emptied.iter().filter(|&&to| !there.contains(&(digest, to)));
+            missing.extend(wanted.zip(id.0 as usize..).map(|(&to, turn)| {
+                let from = replicas.holders[turn % replicas.holders.len()];
+                Missing { share: Share { id, digest }, bytes, from, to }
+            }));
+        }
+        missing
+    }
+
     /// Nothing can be done for a share that nobody holds, or for a worker that is down.
     fn missing_copies(&self, session: SessionId, ids: &[KeptId]) -> Vec<Missing> {
         let mut domains = self.failure_domains();
@@ -206,8 +259,18 @@ impl Controller {
             self.workers.len() > 1 && self.topology().workers().any(|w| self.awaits(w));
         // Each op takes an id, so no two write the same file.
         let new_file = self.is_storing().then_some(Holder::Storage(self.last_id));
+        let mut groups = FxHashMap::default();
         for &id in ids {
             let kept = &self.recoveries[&session].kept[&id];
+            // Replicas are looked at once for all their buffers.
+            let replicas = kept.shares.iter().map(|OwnedShare { owners, .. }| {
+                let find = || self.replicas(owners, &buddies).map(Rc::new);
+                groups.entry(owners.as_ptr()).or_insert_with(find).clone()
+            });
+            if let (Some(replicas), None) = (replicas.collect::<Option<Vec<_>>>(), new_file) {
+                missing.extend(self.refills(id, kept, &replicas));
+                continue;
+            }
             let mut owners = BTreeMap::<_, Vec<_>>::new();
             for (worker, digest, bytes) in kept.owners() {
                 owners.entry((digest, bytes)).or_default().push(Holder::Worker(worker));

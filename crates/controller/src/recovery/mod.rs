@@ -25,6 +25,7 @@ mod logging;
 mod mirror;
 mod pause;
 mod replay;
+mod shares;
 mod snapshot;
 mod storage;
 mod stuck;

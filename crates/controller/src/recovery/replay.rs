@@ -1,11 +1,12 @@
 //! Carries out a replay's plan between two polls: submits its ops, and moves the session's handles,
 //! waits and log over to their buffers. No id is used twice, since survivors may still name the old.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use byway_protocol::{
     BufferId, Code, Error, KeptId, OpId, SessionId, ShardRef, Shards, Share, SnapshotWork, Work,
+    WorkerId,
 };
 use rustc_hash::FxHashMap;
 
@@ -15,6 +16,7 @@ use super::log::{Entry, Outcome};
 use super::pause::given_up;
 use crate::buffers::BufferSpec;
 use crate::ops::{Kind, OpSpec, TaskPayload};
+use crate::placement::union;
 use crate::{Action, Controller};
 
 /// The new buffer for each old one, with its form if it has only some of the shards.
@@ -194,23 +196,14 @@ impl Controller {
         }
         own.gate.repeats.insert(op);
         let all = Vec::from_iter(due.into_values().map(|id| (id, &own.kept[&id])));
-        let workers = all.iter().flat_map(|(_, kept)| kept.form.placement.workers.iter().copied());
-        let workers = BTreeSet::from_iter(workers);
-        let work = |worker| {
-            let share = |&(id, kept): &(KeptId, &Kept)| {
-                let (digest, _) =
-                    kept.shares[kept.form.placement.workers.binary_search(worker).ok()?]?;
-                Some(Share { id, digest })
-            };
-            Work::Snapshot(SnapshotWork::Restore(all.iter().map(share).collect()))
-        };
+        let workers = union(all.iter().map(|(_, kept)| &kept.form.placement.workers));
         let op_spec = OpSpec {
             label: "restore from snapshot".into(),
             kind: Kind::Restore,
             inputs: Vec::new(),
             outputs: all.iter().map(|(_, kept)| kept.form.clone()).collect(),
-            payload: TaskPayload::Each(workers.iter().map(work).collect()),
-            workers: workers.into_iter().collect(),
+            payload: restore_payload(&all, &workers),
+            workers,
         };
         self.enqueue_attempt(session, op, None, op_spec, Vec::new());
     }
@@ -257,4 +250,27 @@ impl Controller {
             self.waits.advance(wait, None);
         }
     }
+}
+
+/// Tells each worker its shares of these buffers. Replicas get one and the same command.
+fn restore_payload(all: &[(KeptId, &Kept)], workers: &[WorkerId]) -> TaskPayload {
+    let work = |shares| Work::Snapshot(SnapshotWork::Restore(shares));
+    let common = |&(id, kept): &(KeptId, &Kept)| match &kept.shares[..] {
+        [only] if only.owners.len() == workers.len() => {
+            Some(Some(Share { id, digest: only.digest }))
+        }
+        _ => None,
+    };
+    if let Some(shares) = all.iter().map(common).collect() {
+        return TaskPayload::Shared(work(shares));
+    }
+    let mut each = vec![vec![None; all.len()]; workers.len()];
+    for (n, &(id, kept)) in all.iter().enumerate() {
+        for (worker, digest, _) in kept.owners() {
+            if let Ok(index) = workers.binary_search(&worker) {
+                each[index][n] = Some(Share { id, digest });
+            }
+        }
+    }
+    TaskPayload::Each(each.into_iter().map(work).collect())
 }

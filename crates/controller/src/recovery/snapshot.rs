@@ -25,6 +25,10 @@ const REMEMBERED_COSTS: usize = 3;
 /// only keeps one slow snapshot from putting off the next for long.
 const GUESSED_NANOS: (u64, u64) = (1, 4);
 
+/// The nanoseconds that the controller is taken to spend on each share. No worker measures that
+/// time, and it is most of the cost when a thousand of them keep a thousand small arrays.
+const SHARE_NANOS: u64 = 200;
+
 /// After a snapshot has not fitted, the next is tried after this many of the least intervals. The
 /// pause doubles each time, up to the second number.
 const BACK_OFF: (u32, u32) = (10, 600);
@@ -202,7 +206,9 @@ impl Controller {
         }
         let buffers = self.unkept(session);
         let (fullest, all) = self.sizes(&buffers);
-        let due = since + snapshots.estimate(fullest) * COST_RATIO;
+        let shares = buffers.iter().map(|(id, _)| self.buffers.held(*id).placement.workers.len());
+        let own_cost = Duration::from_nanos(shares.sum::<usize>() as u64 * SHARE_NANOS);
+        let due = since + (snapshots.estimate(fullest) + own_cost) * COST_RATIO;
         let results = own.kept.values().filter(|kept| kept.is_result).map(|kept| kept.bytes());
         let logged_bytes = own.log.held_bytes + results.sum::<u64>();
         let pays = logged_bytes >= (self.config.recovery.memory / 4).max(4 * all);

@@ -2,9 +2,11 @@
 
 use bytes::Bytes;
 use byway_controller::{
-    Action, Event, Incarnation, RecoveryMode, RequestId, Response, TeamDelivery,
+    Action, CodeDelivery, Event, Incarnation, RecoveryMode, RequestId, Response, TeamDelivery,
 };
-use byway_protocol::{Command, ControllerRequest, Report, Result, SessionId, WorkerId};
+use byway_protocol::{
+    CodeChunk, Command, ControllerRequest, ProgramId, Report, Result, SessionId, WorkerId,
+};
 
 use crate::client::{Client, GRANTED};
 use crate::fabric::Value;
@@ -42,6 +44,9 @@ impl World {
         process.is_called = false;
         process.heartbeats.note_report(&report, &mut self.fabric);
         self.note_answers(worker, &report);
+        if let Report::Gathered { members, .. } = report {
+            self.note_gathered(worker, members);
+        }
         let event = |report| Event::Report { from, report, payload: payload.clone() };
         match report {
             Report::Response(..) if self.fabric.defect == Some(Defect::IgnoredHeartbeats) => {}
@@ -127,6 +132,7 @@ impl World {
         match action {
             Action::Send(workers, command) => self.send(command, &[], &workers),
             Action::Relay { command, teams, direct } => self.send(command, &teams, &direct),
+            Action::SendCode(id, _, deliveries) => self.send_code(id, &deliveries),
             Action::Flush(_) if self.fabric.defect == Some(Defect::SkippedFlush) => {}
             Action::Flush(workers) => {
                 for worker in workers {
@@ -237,6 +243,27 @@ impl World {
         direct.iter().for_each(|&worker| self.up_process(worker).commands.send(message.clone()));
     }
 
+    fn send_code(&mut self, program: ProgramId, deliveries: &[CodeDelivery]) {
+        // The first copies go to at least one leader.
+        if deliveries.iter().all(|delivery| delivery.after == 0) {
+            self.fabric.counters.count("fan-out: code sent past a leader");
+            if self.fabric.defect == Some(Defect::UnsentCode) {
+                return;
+            }
+        }
+        for &CodeDelivery { to, relay_to, after } in deliveries {
+            let Some(process) = self.slots[to.index()].as_mut().filter(|p| p.is_up) else {
+                continue;
+            };
+            for (offset, is_last) in [(0, false), (1, true)] {
+                let (bytes, payload) = Default::default();
+                let chunk = CodeChunk { program, offset, is_last, relay_to, after, bytes };
+                let command = Command::Code(chunk);
+                process.commands.send(Message { command, payload, order: None, shared: None });
+            }
+        }
+    }
+
     fn observe(&mut self, workers: &[WorkerId], command: &Command) {
         self.note_attempt(command);
         let op = match command {
@@ -262,7 +289,7 @@ impl World {
             }
             Command::Cancel(op, _) => _ = model.cancelled.insert(*op),
             Command::Request(..) => {
-                workers.iter().for_each(|&w| self.up_process(w).heartbeats.unanswered += 1)
+                workers.iter().for_each(|&w| self.up_process(w).heartbeats.note_heartbeat())
             }
             _ => {}
         }

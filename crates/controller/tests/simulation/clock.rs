@@ -1,12 +1,13 @@
 //! The simulated time, and the rule that the controller's heartbeats must keep.
 //!
 //! The controller counts heartbeats, and this module measures time. At each tenth of the timeout,
-//! exactly those workers must be lost that have been silent for more than the timeout.
+//! exactly those workers must be lost that have been silent for more than the timeout. A leader's
+//! report ends the silence of a member, unless that owes an answer to a heartbeat.
 
 use std::time::{Duration, Instant};
 
-use byway_controller::Event;
-use byway_protocol::{Report, WorkerId};
+use byway_controller::{Event, team_members};
+use byway_protocol::{Members, Report, WorkerId};
 
 use crate::client::Client;
 use crate::fabric::Fabric;
@@ -21,11 +22,17 @@ const MOST_UNANSWERED: u32 = 3;
 pub struct Heartbeats {
     pub last_heard: Instant,
     pub unanswered: u32,
+    /// Whether it has been sent a heartbeat since its last report.
+    is_asked: bool,
 }
 
 impl Heartbeats {
     pub fn new(now: Instant) -> Self {
-        Self { last_heard: now, unanswered: 0 }
+        Self { last_heard: now, unanswered: 0, is_asked: false }
+    }
+
+    pub fn note_heartbeat(&mut self) {
+        (self.unanswered, self.is_asked) = (self.unanswered + 1, true);
     }
 
     pub fn note_report(&mut self, report: &Report, fabric: &mut Fabric) {
@@ -33,11 +40,21 @@ impl Heartbeats {
         if self.unanswered > 0 && silence > HEARTBEAT_TIMEOUT - HEARTBEAT_INTERVAL {
             fabric.counters.count("heartbeat: worker answered just in time");
         }
+        self.is_asked = false;
         self.unanswered -= u32::from(matches!(report, Report::Response(..)));
     }
 }
 
 impl World {
+    pub fn note_gathered(&mut self, leader: WorkerId, members: Members) {
+        for member in team_members(leader, members) {
+            let process = self.slots[member.index()].as_mut();
+            if let Some(process) = process.filter(|it| it.is_up && !it.heartbeats.is_asked) {
+                process.heartbeats.last_heard = self.fabric.now;
+            }
+        }
+    }
+
     /// Whether a fault is under way that only time can end.
     pub fn waits_for_time(&self) -> bool {
         self.waits_for_outage()
@@ -60,7 +77,7 @@ impl World {
     pub fn tick(&mut self) -> bool {
         self.poll();
         let is_behind = |process: &Process| {
-            let Heartbeats { last_heard, unanswered } = process.heartbeats;
+            let Heartbeats { last_heard, unanswered, .. } = process.heartbeats;
             let is_slow = process.is_called
                 && self.server.now - last_heard >= MOST_UNANSWERED * HEARTBEAT_INTERVAL;
             process.health == Health::Running && (unanswered >= MOST_UNANSWERED || is_slow)

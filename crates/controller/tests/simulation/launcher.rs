@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use byway_protocol::{
-    Epoch, Error, Launch, OpId, Phase, Program, Progress, Result, WorkerId, launch_id,
+    Epoch, Error, Launch, OpId, Phase, Program, ProgramId, Progress, Result, WorkerId, launch_id,
 };
 
 use crate::callbacks::Caller;
@@ -23,6 +23,8 @@ pub struct Launcher {
     pub is_killed: bool,
     /// The launches that have left counts here, with their ops.
     pub counts: BTreeMap<i32, OpId>,
+    /// The announced programs that lack some code, with how many chunks of it have come.
+    pub announced: BTreeMap<ProgramId, u64>,
     worker: WorkerId,
     queue: VecDeque<Job>,
     thread: Thread,
@@ -44,6 +46,7 @@ struct Job {
     reporter: Rc<Reporter>,
     position: u64,
     epoch: Epoch,
+    program_id: ProgramId,
     program: Arc<Program>,
     args: Vec<Input>,
     caller: Caller,
@@ -70,6 +73,7 @@ impl Launcher {
         Self {
             is_killed: false,
             counts: BTreeMap::new(),
+            announced: BTreeMap::new(),
             worker,
             queue: VecDeque::new(),
             thread: Thread::Idle,
@@ -99,7 +103,7 @@ impl Launcher {
     /// For the launch that the controller takes to be first in line.
     pub fn progress(&self, op: OpId, position: u64) -> Progress {
         let is_held = self.failed > self.resumed
-            || matches!(&self.thread, Thread::Preparing(job) if read_all(&job.args, true).is_none());
+            || matches!(&self.thread, Thread::Preparing(job) if self.lacks_code(job) || read_all(&job.args, true).is_none());
         let is_it = |job: &Job| job.reporter.op == op;
         let phase = match &self.thread {
             Thread::InCollective { job, .. } if is_it(job) && !self.is_stalled() => Phase::Waiting,
@@ -119,7 +123,7 @@ impl Launcher {
         program: Arc<Program>,
         launch: Launch,
     ) {
-        let Launch { op, position, epoch, args, first_output, free, .. } = launch;
+        let Launch { op, position, program: program_id, epoch, args, first_output, free } = launch;
         assert!(std::mem::replace(&mut self.last_position, position) < position);
         let devices = table.local(fabric, &program.source.devices);
         let args: Vec<Input> = args.iter().map(|arg| table.input(fabric, arg)).collect();
@@ -131,7 +135,8 @@ impl Launcher {
         let results = program.signature.results.iter();
         let results = results.map(|result| (devices.clone(), result.spec.shape[0])).collect();
         let reporter = table.open(op, first_output, results);
-        let job = Job { reporter, position, epoch, program, args, caller: Caller::default() };
+        let caller = Caller::default();
+        let job = Job { reporter, position, epoch, program_id, program, args, caller };
         let may_swap =
             fabric.defect == Some(Defect::SwappedCollectives) && self.worker == WorkerId(0);
         let is_independent = job.is_collective() && read_all(&job.args, false).is_some();
@@ -224,9 +229,14 @@ impl Launcher {
         }
     }
 
+    fn lacks_code(&self, job: &Job) -> bool {
+        self.announced.contains_key(&job.program_id)
+    }
+
     fn start(&mut self, fabric: &mut Fabric, mut job: Job) -> bool {
         let (is_collective, has_callbacks) = (job.is_collective(), job.program.callbacks.is_some());
         let may_start = !(is_collective || has_callbacks) || self.running.is_empty();
+        let may_start = may_start && !self.lacks_code(&job);
         let Some(args) = may_start.then(|| read_all(&job.args, true)).flatten() else {
             self.thread = Thread::Preparing(job);
             return false;

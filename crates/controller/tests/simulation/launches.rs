@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use byway_array::ArraySpec;
-use byway_controller::{Executable, Request, Response};
+use byway_controller::{Executable, LEAST_RELAYED_BYTES, Request, Response};
 use byway_protocol::{
     Callbacks, Code, Execute, Handle, Program, ShardLayout, Signature, WorkerId, XlaSource, decode,
     encode,
@@ -179,7 +179,10 @@ impl Turn<'_> {
         });
         let (module, options) = (quirk.module(), Bytes::new());
         let source = XlaSource { digest: [0; 32], module, options, devices, replicas: 1 };
-        let program = Arc::new(Program { source, binary: None, signature, callbacks });
+        // A quirk is in the code, which the simulated workers only wait for and never read.
+        let is_large = quirk == Quirk::None && self.fabric.rng.u8(..3) == 0;
+        let binary = is_large.then_some(Bytes::from_static(&[0; LEAST_RELAYED_BYTES]));
+        let program = Arc::new(Program { source, binary, signature, callbacks });
         let handle = self.load(Executable::Xla(program.clone(), results.into()));
         self.client.programs.extend((quirk == Quirk::None).then(|| (handle, program.clone())));
         (handle, program)

@@ -100,6 +100,11 @@ fn commands_that_are_left_behind_when_a_leader_fails_are_found() {
 }
 
 #[test]
+fn code_that_is_lost_with_a_leader_is_found() {
+    assert_found(Defect::UnsentCode, "deadlock");
+}
+
+#[test]
 fn a_snapshot_that_a_donation_overwrites_is_found() {
     assert_found(Defect::OverwrittenSnapshot, "a wrong value");
 }

@@ -90,7 +90,9 @@ impl Process {
 
     /// Takes the next command from the controller, if there is one.
     pub fn read_command(&mut self, fabric: &mut Fabric) -> bool {
+        self.commands.overtake(fabric, |message| matches!(message.command, Command::Code(_)));
         let Some(message) = self.commands.receive() else { return false };
+        self.team.relay_code(&message);
         match message.shared {
             Some(_) => self.take_shared(fabric, message),
             None => self.carry_out(fabric, message),
@@ -106,7 +108,10 @@ impl Process {
             assert!(order == due, "commands out of order: worker {worker} got {order}, not {due}");
         }
         match command {
-            Command::Lead(lead) => self.team.lead(fabric, lead),
+            Command::Lead(lead) => {
+                self.team.lead(fabric, lead);
+                self.reports.flush();
+            }
             Command::Request(number, _) => self.report(Report::Response(number, Ok("".into()))),
             command => {
                 self.work(|worker| {
@@ -167,6 +172,14 @@ impl<M> Connection<M> {
     pub fn receive(&mut self) -> Option<M> {
         self.written = self.written.checked_sub(1)?;
         self.messages.pop_front()
+    }
+
+    /// Sometimes lets a message pass the bulky ones before it.
+    fn overtake(&mut self, fabric: &mut Fabric, is_bulky: impl Fn(&M) -> bool) {
+        let first = self.messages.iter().take(self.written).position(|message| !is_bulky(message));
+        if let Some(first) = first.filter(|&first| first > 0 && fabric.rng.bool()) {
+            self.messages.make_contiguous()[..=first].rotate_right(1);
+        }
     }
 
     pub fn has_unwritten(&self) -> bool {

@@ -30,6 +30,8 @@ pub enum Defect {
     RelayedTooSoon,
     /// The commands for a member that its leader no longer reaches are left for later.
     SkippedFlush,
+    /// The code that a leader has failed to pass on is not sent again.
+    UnsentCode,
     /// A launch overwrites a donated shard although a snapshot has pinned its memory.
     OverwrittenSnapshot,
     /// The server does not say which launch a call comes from, so its answer is not logged.
@@ -166,7 +168,7 @@ pub fn draw_config(rng: &mut Rng, defect: Option<Defect>) -> Config {
     let recovers = recovery.mode != RecoveryMode::Off;
     let has_deadline = rng.bool() && (!recovers || rng.u8(..4) == 0) && defect.is_none();
     let (workers, team_size) = match defect {
-        Some(Defect::RelayedTooSoon | Defect::SkippedFlush) => (5, Some(5)),
+        Some(Defect::RelayedTooSoon | Defect::SkippedFlush | Defect::UnsentCode) => (5, Some(5)),
         _ => (rng.u32(1..=5), [None, Some(2), Some(3), Some(5)][rng.usize(..4)]),
     };
     Config {

@@ -23,6 +23,8 @@ pub const COMMON: &[&str] = &[
     "error: fault",
     "error: inherited",
     "error: interrupted",
+    "fan-out: code came through a leader",
+    "fan-out: code sent past a leader",
     "fan-out: command came through a leader",
     "fan-out: command that a leader owed came directly",
     "fan-out: connection to a leader broke",

@@ -183,8 +183,8 @@ impl Running {
                 let device = output.name.device;
                 values.push(match &self.work {
                     Work::Upload { parts } => {
-                        let part = parts.iter().position(|part| part.devices.contains(&device));
-                        self.chunks.get(&(part.unwrap() as u32))?.clone()
+                        let part = parts.iter().find(|part| part.devices.contains(&device));
+                        self.chunks.get(&part.unwrap().number)?.clone()
                     }
                     Work::Transfer { builds, .. } => {
                         let build = builds.iter().find(|build| build.devices.contains(&device));

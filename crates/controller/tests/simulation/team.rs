@@ -56,6 +56,13 @@ impl Team {
         }
     }
 
+    pub fn relay_code(&self, message: &Message) {
+        if let (Command::Code(chunk), Some(leader)) = (&message.command, &self.leader) {
+            let links = leader.links.iter().filter(|link| chunk.relay_to >> link.0 & 1 == 1);
+            links.for_each(|(_, link)| link.pass_on(message));
+        }
+    }
+
     pub fn close(&mut self, fabric: &mut Fabric) {
         let to_members = self.leader.iter().flat_map(|leader| leader.links.values());
         to_members.chain(&self.from_leaders).for_each(|link| link.close(fabric));
@@ -116,6 +123,10 @@ impl Process {
             Report::Failed(op, _) => (op, None),
             _ => return self.reports.send((report, payload)),
         };
+        let is_open = self.team.leader.as_ref().is_some_and(|own| own.launches.contains_key(&op));
+        if is_open && micros.is_some() {
+            return self.reports.send_later((report, payload));
+        }
         let leader = self.team.owed.remove(&op);
         leader.iter().for_each(|leader| leader.answer(op, micros));
         match leader.and(micros) {
@@ -132,6 +143,19 @@ impl Process {
 
     fn follow(&mut self, fabric: &mut Fabric, index: usize) -> bool {
         let link = self.team.from_leaders[index].clone();
+        let code = link.0.borrow().commands.front().and_then(|message| match &message.command {
+            Command::Code(chunk) => Some(chunk.after),
+            _ => None,
+        });
+        if let Some(after) = code {
+            let is_announced = self.team.newest >= Some(after);
+            if is_announced {
+                fabric.counters.count("fan-out: code came through a leader");
+                let message = link.0.borrow_mut().commands.pop_front().expect("it was looked at");
+                self.carry_out(fabric, message);
+            }
+            return is_announced;
+        }
         let next = link.0.borrow().commands.front().and_then(|message| message.shared);
         match next {
             // Its predecessor may still be on its way from the controller.

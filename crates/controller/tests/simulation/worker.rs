@@ -10,8 +10,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use byway_array::DeviceId;
 use byway_protocol::{
-    BufferId, Command, ControllerRequest, Epoch, Error, OpId, Program, ProgramId, Report, Result,
-    ShardRef, Shards, Task, Work, WorkerId,
+    BufferId, CodeChunk, Command, ControllerRequest, Epoch, Error, OpId, Program, ProgramId,
+    Report, Result, ShardRef, Shards, Task, Work, WorkerId,
 };
 
 use crate::fabric::{Fabric, Value};
@@ -90,7 +90,25 @@ impl Worker {
         let table = &mut self.table;
         match command {
             Command::Load(id, program) => assert!(self.programs.insert(id, program).is_none()),
-            Command::Unload(id) => drop(self.programs.remove(&id)),
+            Command::Announce(id, program) => {
+                assert!(self.programs.insert(id, program).is_none());
+                self.launcher.announced.insert(id, 0);
+            }
+            Command::Code(CodeChunk { program, offset, is_last, .. }) => {
+                let announced = &mut self.launcher.announced;
+                match announced.get_mut(&program).filter(|received| **received == offset) {
+                    Some(_) if is_last => {
+                        announced.remove(&program);
+                        table.uplink.report(Report::HasCode(program), Bytes::new());
+                    }
+                    Some(received) => *received += 1,
+                    None => {}
+                }
+            }
+            Command::Unload(id) => {
+                self.programs.remove(&id);
+                self.launcher.announced.remove(&id);
+            }
             Command::Launch(launch) => {
                 let program = self.programs.get(&launch.program).expect("an unknown program");
                 self.launcher.push(fabric, table, program.clone(), launch);

@@ -16,19 +16,28 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use byway_protocol::{
-    AdminRequest, Admission, Command, DeviceInfo, KeepReply, KeptId, Output, Registration, Report,
-    SnapshotWork, Stats, Work, WorkerId, WorkerRequest, digest, encode,
+    AdminRequest, Admission, CodeChunk, Command, DeviceInfo, KeepReply, KeptId, OpId, Output,
+    ProgramId, Registration, Report, SnapshotWork, Stats, Work, WorkerId, WorkerRequest, digest,
+    encode,
 };
 use byway_transport::{
-    Address, AdminClient, FrameReader, Incoming, Listener, Outbox, Role, Stream, Team, dial,
+    Address, AdminClient, Frame, FrameReader, Incoming, Listener, Outbox, Role, Stream, Team, dial,
 };
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::socket::{setsockopt, sockopt::RcvBuf};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader, ReadBuf};
 use tokio::net::tcp::OwnedReadHalf;
+use tokio::runtime::{Builder, Handle};
 use tokio::task::JoinSet;
 
 /// The size of a replicated `f32[4]`, which a worker keeps once for all its devices.
 const SHARE_BYTES: u64 = 16;
+
+/// The receive buffer of a link from a leader. All share one kernel, which stalls connections when
+/// their buffers together pass its limit.
+const RECEIVE_BYTES: usize = 128 << 10;
 
 static RECEIVED: AtomicU64 = AtomicU64::new(0);
 static SNAPSHOTS: AtomicU64 = AtomicU64::new(0);
@@ -54,6 +63,14 @@ struct Worker {
     outbox: Outbox,
     team: Team,
     devices: u32,
+    announced: Mutex<FxHashMap<ProgramId, Announced>>,
+}
+
+/// A program whose code is on its way. The bytes are counted and dropped.
+#[derive(Default)]
+struct Announced {
+    received: u64,
+    launches: Vec<OpId>,
 }
 
 async fn work(controller: &Address, slot: u32, devices: u32) -> byway_protocol::Result<Infallible> {
@@ -84,13 +101,17 @@ async fn work(controller: &Address, slot: u32, devices: u32) -> byway_protocol::
     outbox.send(&Report::Listening(listener.address().port()));
     let info = DeviceInfo { platform: "cpu".into(), kind: "cpu".into(), ..DeviceInfo::default() };
     outbox.send(&Report::Ready(Ok(info)));
-    let worker = Arc::new(Worker { slot, team: Team::new(outbox.clone(), None), outbox, devices });
+    let (team, announced) = (Team::new(outbox.clone(), None), Mutex::default());
+    let worker = Arc::new(Worker { slot, team, outbox, devices, announced });
     let host = worker.clone();
     // Dropping the set closes the listener.
     let _listener =
         JoinSet::from_iter([listener.serve(move |incoming| host.clone().follow(incoming))]);
     loop {
-        let command = inbox.next().await?.message;
+        let Frame { message: mut command, payload } = inbox.next().await?;
+        if let Command::Code(chunk) = &mut command {
+            chunk.bytes = payload;
+        }
         worker.team.take(command, |command| worker.handle_command(command))?;
     }
 }
@@ -99,6 +120,7 @@ impl Worker {
     async fn follow(self: Arc<Self>, incoming: Incoming) {
         let Incoming::Link(handshake) = incoming else { return };
         let Ok(stream) = handshake.admit().await else { return };
+        let _ = setsockopt(stream.socket(), RcvBuf, &RECEIVE_BYTES);
         let handle_command =
             |command: Option<_>| command.into_iter().for_each(|one| self.handle_command(one));
         self.team.follow(stream.into_link(), handle_command).await;
@@ -107,7 +129,14 @@ impl Worker {
     fn handle_command(&self, command: Command) {
         let done = |op, reply: &[u8]| self.team.answer(op, &Report::Done { op, micros: 0 }, reply);
         match command {
-            Command::Launch(launch) => done(launch.op, &[]),
+            Command::Launch(launch) => match self.announced.lock().get_mut(&launch.program) {
+                Some(announced) => announced.launches.push(launch.op),
+                None => done(launch.op, &[]),
+            },
+            Command::Announce(id, _) => {
+                drop(self.announced.lock().insert(id, Announced::default()))
+            }
+            Command::Code(chunk) => self.add_code(&chunk).into_iter().for_each(|op| done(op, &[])),
             Command::Task(task) => match task.work {
                 Work::Snapshot(SnapshotWork::Keep(first)) => {
                     SNAPSHOTS.fetch_add((self.slot == 0).into(), Relaxed);
@@ -123,6 +152,20 @@ impl Worker {
             }
             _ => {}
         }
+    }
+
+    /// Gives the launches that have waited for this chunk.
+    fn add_code(&self, chunk: &CodeChunk) -> Vec<OpId> {
+        let mut announced = self.announced.lock();
+        match announced.get_mut(&chunk.program).filter(|it| it.received == chunk.offset) {
+            Some(_) if chunk.is_last => {
+                self.outbox.send(&Report::HasCode(chunk.program));
+                return announced.remove(&chunk.program).unwrap_or_default().launches;
+            }
+            Some(program) => program.received += chunk.bytes.len() as u64,
+            None => {}
+        }
+        Vec::new()
     }
 }
 
@@ -153,6 +196,13 @@ fn reply(query: WorkerRequest, devices: u32) -> Bytes {
     }
 }
 
+fn start_thread() -> Result<Handle> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    std::thread::spawn(move || runtime.block_on(std::future::pending::<()>()));
+    Ok(handle)
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let [_, controller, workers, devices] = &std::env::args().collect::<Vec<_>>()[..] else {
@@ -161,9 +211,12 @@ async fn main() -> Result<()> {
     let (controller, devices): (Address, u32) = (controller.parse()?, devices.parse()?);
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    let workers: u32 = workers.parse()?;
+    let cores = std::thread::available_parallelism()?.get();
+    let threads = (0..cores).map(|_| start_thread()).collect::<Result<Vec<_>>>()?;
     let start = |slot| {
         let controller = controller.clone();
-        tokio::spawn(async move {
+        threads[slot as usize * cores / workers as usize].spawn(async move {
             // The controller sends some away when very many connect at once.
             loop {
                 let Err(error) = work(&controller, slot, devices).await;
@@ -172,7 +225,7 @@ async fn main() -> Result<()> {
             }
         })
     };
-    let mut tasks: Vec<_> = (0..workers.parse()?).map(start).collect();
+    let mut tasks: Vec<_> = (0..workers).map(start).collect();
     let mut lines = BufReader::new(tokio::io::stdin()).lines();
     while let Some(line) = lines.next_line().await? {
         match line.as_str() {

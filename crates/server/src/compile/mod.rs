@@ -5,14 +5,16 @@ mod disk;
 #[cfg(test)]
 mod tests;
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use byway_array::{ArraySpec, DeviceList};
 use byway_ifrt::{ExecutableInfo, result_spec};
 use byway_protocol::{
-    Callbacks, Compiled, Inspection, Program, ProgramCounts, Result, VERSION, WorkerId,
+    Callbacks, Compiled, Inspection, Program, ProgramCounts, Result, Signature, VERSION, WorkerId,
     WorkerRequest, XlaSource, decode, encode,
 };
+use rustc_hash::FxHashMap;
 
 use self::cache::{Cache, Digest};
 use crate::driver::Driver;
@@ -40,12 +42,9 @@ impl Compiler {
         let compile = || self.find_or_compile(source.clone());
         let (source, compiled) = self.driver.despite_losses(compile).await?;
         span.rename(|| format!("compile {}", compiled.signature.name));
-        let (signature, devices) = (compiled.signature.clone(), source.devices.clone());
-        let sharding = |n: usize| compiled.result_shardings.as_ref().and_then(|all| all.get(n));
-        let results = signature.results.iter().enumerate();
-        let results =
-            results.map(|(n, one)| result_spec(&one.spec, sharding(n), &devices).map(Arc::new));
-        let results = results.collect::<Result<_>>()?;
+        let (mut signature, devices) = (compiled.signature.clone(), source.devices.clone());
+        share_shapes(&mut signature);
+        let results = result_specs(&compiled, &devices)?;
         let (name, donated) = (signature.name.clone(), signature.donated.clone());
         let program = Program { source, binary: compiled.binary.clone(), signature, callbacks };
         let info = ExecutableInfo { name, devices, compiled: Some(compiled), donated };
@@ -96,4 +95,27 @@ impl Compiler {
         }
         hasher.finalize().into()
     }
+}
+
+/// Has equal shapes share their memory, since each launch compares those of all its arguments.
+fn share_shapes(signature: &mut Signature) {
+    let mut known = FxHashMap::default();
+    for port in signature.parameters.iter_mut().chain(&mut signature.results) {
+        let shape = &mut port.spec.shape;
+        *shape = known.entry(shape.clone()).or_insert_with(|| shape.clone()).clone();
+    }
+}
+
+/// Works out each type once, since that takes time and memory for each device.
+fn result_specs(compiled: &Compiled, devices: &DeviceList) -> Result<Arc<[Arc<ArraySpec>]>> {
+    let (mut known, mut all) = (FxHashMap::<_, Arc<ArraySpec>>::default(), Vec::new());
+    for (n, result) in compiled.signature.results.iter().enumerate() {
+        let sharding = compiled.result_shardings.as_ref().and_then(|all| all.get(n));
+        let spec = match known.entry((&result.spec, sharding)) {
+            Entry::Occupied(old) => old.into_mut(),
+            Entry::Vacant(new) => new.insert(result_spec(&result.spec, sharding, devices)?.into()),
+        };
+        all.push(spec.clone());
+    }
+    Ok(all.into())
 }

@@ -21,8 +21,11 @@ impl Core {
         match action {
             Action::Send(workers, command) => self.links.send(&workers, &command, &[]),
             Action::Relay { command, teams, direct } => {
-                self.links.relay(&teams, &command);
+                self.links.relay(&teams, &command, self.controller.oldest_launch());
                 self.links.send(&direct, &command, &[]);
+            }
+            Action::SendCode(id, program, deliveries) => {
+                self.links.send_code(id, &program, &deliveries)
             }
             Action::Flush(workers) => self.links.flush(&workers),
             Action::Welcome(welcome) => {

@@ -25,6 +25,10 @@ impl Core {
                 self.downloads.offered(from, ops, size, payload.clone(), &self.links);
                 self.handle(Event::Report { from, report, payload });
             }
+            Report::Gathered { op, members, .. } => {
+                self.links.confirm(worker, op, members);
+                self.handle(Event::Report { from, report, payload });
+            }
             Report::Lent(op, token, address) => {
                 self.downloads.lent(self.controller.first_attempt(op), op, *token, address)
             }

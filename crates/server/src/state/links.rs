@@ -1,20 +1,23 @@
 //! The sending half of each worker's connection, and the requests that it has yet to answer.
 
 use bytes::Bytes;
-use byway_controller::{Incarnation, TeamDelivery};
+use byway_controller::{CodeDelivery, Incarnation, TeamDelivery, team_members};
 use byway_protocol::{
-    Admission, Command, Error, HEARTBEAT, INLINE_BYTES, Result, Shared, Stats, WorkerId,
-    WorkerRequest, decode, encode,
+    Admission, CodeChunk, Command, Error, HEARTBEAT, INLINE_BYTES, Members, OpId, Program,
+    ProgramId, Result, Shared, Stats, WorkerId, WorkerRequest, decode, encode,
 };
-use byway_transport::{Outbox, encode_frame};
+use byway_transport::{FRAGMENT_BYTES, Outbox, encode_frame};
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
+
+use super::backlogs::Backlogs;
 
 pub struct Links {
     /// By slot, each with the number of its incarnation.
     links: Vec<Option<(u64, Link)>>,
     /// By the slot that it joined in, each process that was renumbered: as it was, and as it is.
     moved: Vec<Option<(Incarnation, Incarnation)>>,
+    backlogs: Backlogs,
     last_request: u64,
     frame: Vec<u8>,
 }
@@ -76,7 +79,7 @@ impl Link {
 impl Links {
     pub fn new(workers: u32) -> Self {
         let (links, moved) = ((0..workers).map(|_| None).collect(), vec![None; workers as usize]);
-        Self { links, moved, last_request: 0, frame: Vec::new() }
+        Self { links, moved, backlogs: Backlogs::new(workers), last_request: 0, frame: Vec::new() }
     }
 
     pub fn add(&mut self, of: Incarnation, link: Link) {
@@ -103,6 +106,7 @@ impl Links {
 
     /// Closes a worker's connection, and fails the requests that it has not answered.
     pub fn remove(&mut self, worker: WorkerId, error: &Error) {
+        self.catch_up(worker);
         if let Some((_, link)) = self.links[worker.index()].take() {
             link.outbox.abort();
             link.requests.into_values().for_each(|task| drop(task.send(Err(error.clone()))));
@@ -111,6 +115,7 @@ impl Links {
 
     /// The same for a worker that is told to exit, and closes the connection itself.
     pub fn release(&mut self, worker: WorkerId, error: &Error) {
+        self.catch_up(worker);
         if let Some((_, link)) = self.links[worker.index()].take() {
             link.outbox.send(&Command::Leave);
             link.requests.into_values().for_each(|task| drop(task.send(Err(error.clone()))));
@@ -145,6 +150,7 @@ impl Links {
         request: WorkerRequest,
     ) -> oneshot::Receiver<Result<Bytes>> {
         let (sender, response) = oneshot::channel();
+        self.catch_up(to);
         if let Some((_, link)) = &mut self.links[to.index()] {
             self.last_request += 1;
             link.requests.insert(self.last_request, sender);
@@ -155,6 +161,7 @@ impl Links {
 
     /// Sends a command to all these workers. Heartbeats and aborts pass whatever is unsent.
     pub fn send(&mut self, workers: &[WorkerId], command: &Command, payload: &[u8]) {
+        workers.iter().for_each(|&worker| self.catch_up(worker));
         match command {
             _ if workers.is_empty() => {}
             Command::Request(HEARTBEAT, _)
@@ -193,24 +200,55 @@ impl Links {
     }
 
     /// Writes a command to the leaders, and leaves it for later for those that they pass it on to.
-    pub fn relay(&mut self, teams: &[TeamDelivery], command: &Command) {
+    pub fn relay(&mut self, teams: &[TeamDelivery], command: &Command, oldest: OpId) {
         let launch = if let Command::Launch(launch) = command { Some(launch.op) } else { None };
         let body = encode(command);
-        for team @ &TeamDelivery { number, relay_to, .. } in teams {
+        for team @ &TeamDelivery { leader, members, number, relay_to } in teams {
             self.frame.clear();
-            let shared = Shared { number, relay_to, launch, body: body.clone() };
+            let shared = Shared { number, relay_to, launch, oldest, body: body.clone() };
             encode_frame(&Command::Shared(shared), 0, &mut self.frame);
-            for (worker, is_relayed) in team.workers() {
-                match self.outbox(worker) {
-                    Some(outbox) if is_relayed => outbox.send_encoded_later(&self.frame),
-                    Some(outbox) => outbox.send_encoded(&self.frame),
-                    None => {}
-                }
+            for worker in team_members(leader, members & !relay_to) {
+                self.catch_up(worker);
+                self.outbox(worker).inspect(|outbox| outbox.send_encoded(&self.frame));
+            }
+            self.backlogs
+                .push(team, launch, &self.frame, |to, frames| leave(&self.links, to, frames));
+        }
+    }
+
+    /// Writes a program in chunks, which other commands may pass. All copies share their memory.
+    pub fn send_code(&mut self, id: ProgramId, program: &Program, deliveries: &[CodeDelivery]) {
+        let code = encode(program);
+        for &CodeDelivery { to, relay_to, after } in deliveries {
+            self.catch_up(to);
+            let Some(outbox) = self.outbox(to) else { continue };
+            for start in (0..code.len()).step_by(FRAGMENT_BYTES) {
+                let end = code.len().min(start + FRAGMENT_BYTES);
+                let (offset, is_last, bytes) = (start as u64, end == code.len(), Bytes::new());
+                let chunk = CodeChunk { program: id, offset, is_last, relay_to, after, bytes };
+                drop(outbox.send_bulk(&Command::Code(chunk), code.slice(start..end)));
             }
         }
     }
 
-    pub fn flush(&self, workers: &[WorkerId]) {
+    /// Takes a leader's report that these members are done with a launch.
+    pub fn confirm(&mut self, leader: WorkerId, op: OpId, members: Members) {
+        self.backlogs.confirm(leader, op, members);
+    }
+
+    pub fn flush(&mut self, workers: &[WorkerId]) {
+        workers.iter().for_each(|&worker| self.catch_up(worker));
         workers.iter().filter_map(|&worker| self.outbox(worker)).for_each(Outbox::flush);
+    }
+
+    /// Has what was left for later go out before whatever a worker is sent next.
+    fn catch_up(&mut self, worker: WorkerId) {
+        leave(&self.links, worker, self.backlogs.take(worker));
+    }
+}
+
+fn leave(links: &[Option<(u64, Link)>], worker: WorkerId, frames: &[u8]) {
+    if let (false, Some((_, link))) = (frames.is_empty(), &links[worker.index()]) {
+        link.outbox.send_encoded_later(frames);
     }
 }

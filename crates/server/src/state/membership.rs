@@ -65,7 +65,7 @@ impl Membership {
             MembershipChange::Up(_)
             | MembershipChange::Released { .. }
             | MembershipChange::Lost { .. } => {
-                let is_whole = controller.up_workers().count() == controller.slots().len();
+                let is_whole = controller.is_whole();
                 self.summary.send_modify(|summary| *summary = (summary.0 + 1, is_whole));
             }
         }

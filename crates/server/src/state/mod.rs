@@ -1,5 +1,6 @@
 //! The connections, queues and counts that the driver keeps. Nothing here decides anything.
 
+mod backlogs;
 pub mod callbacks;
 pub mod counters;
 pub mod deposits;

@@ -5,13 +5,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use byway_protocol::{Lead, Members, OpId, Report, Result, Shared};
+use byway_protocol::{CodeChunk, Lead, Members, OpId, Report, Result, Shared};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::task::JoinSet;
 
-use super::Outcome;
-use crate::{Credentials, Inbox, Outbox, Role, connect, encode_frame};
+use super::{Outcome, Relayed};
+use crate::{Credentials, Inbox, Outbox, Role, Stream, dial, encode_frame};
 
 /// How long it waits before it dials a member again.
 const REDIAL: Duration = Duration::from_secs(1);
@@ -47,7 +47,7 @@ impl Leader {
 
     pub fn relay(&self, shared: &Shared) {
         let mut frame = Vec::new();
-        encode_frame(shared, 0, &mut frame);
+        encode_frame(&Relayed::Shared(shared.clone()), 0, &mut frame);
         let (mut state, mut silent) = (self.state.lock(), 0);
         for (member, link) in state.links.iter().filter(|link| shared.relay_to >> link.0 & 1 == 1) {
             link.send_encoded(&frame);
@@ -57,11 +57,30 @@ impl Leader {
             state.launches.insert(op, Progress { silent, done: 0, micros: 0 });
         }
     }
+
+    pub fn relay_code(&self, chunk: &CodeChunk) {
+        let (state, message) = (self.state.lock(), Relayed::Code(chunk.clone()));
+        for (_, link) in state.links.iter().filter(|link| chunk.relay_to >> link.0 & 1 == 1) {
+            drop(link.send_bulk(&message, chunk.bytes.clone()));
+        }
+    }
+
+    /// Leaves the leader's own report to go out with its members', unless they have all answered.
+    pub fn answer_with_members(&self, op: OpId, report: &Report) -> bool {
+        let state = self.state.lock();
+        let is_open = state.launches.contains_key(&op);
+        if is_open {
+            state.controller.send_later(report);
+        }
+        is_open
+    }
 }
 
 impl Drop for Leader {
     fn drop(&mut self) {
-        self.state.lock().links.values().for_each(Outbox::abort);
+        let state = self.state.lock();
+        state.links.values().for_each(Outbox::abort);
+        state.controller.flush();
     }
 }
 
@@ -96,7 +115,9 @@ async fn keep(
     credentials: Option<Credentials>,
 ) {
     loop {
-        match connect(&address.into(), Role::Leader, credentials.as_ref()).await {
+        let stream = dial(&address.into(), Role::Leader, credentials.as_ref()).await;
+        // The kernel would otherwise hold megabytes of a program for each member.
+        match stream.map(Stream::into_control_link) {
             Err(error) => tracing::debug!("cannot reach a member of the team: {error}"),
             Ok((inbox, link)) => {
                 state.lock().set_link(member, Some(link));

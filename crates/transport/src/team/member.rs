@@ -3,13 +3,16 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use byway_protocol::{Command, OpId, Report, Result, Shared, decode};
+use byway_protocol::{CodeChunk, Command, OpId, Report, Result, Shared, decode};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 
-use super::Outcome;
-use crate::{Inbox, Outbox};
+use super::{Outcome, Relayed};
+use crate::{Frame, Inbox, Outbox};
+
+/// The most reports that are held back.
+const MOST_HELD: usize = 1024;
 
 pub struct Member {
     controller: Outbox,
@@ -18,12 +21,15 @@ pub struct Member {
     advanced: Notify,
     /// The launches that came through a leader, with the way back to it.
     owed: Mutex<FxHashMap<OpId, Arc<Outbox>>>,
+    /// The launches that it has reported to a leader, with their times. Most are never reported
+    /// again, since a later command shows that the controller has heard of them.
+    held: Mutex<Vec<(OpId, u32)>>,
 }
 
 impl Member {
     pub fn new(controller: Outbox) -> Self {
-        let (newest, advanced, owed) = Default::default();
-        Self { controller, newest, advanced, owed }
+        let (newest, advanced, owed, held) = Default::default();
+        Self { controller, newest, advanced, owed, held }
     }
 
     /// Takes a command whose predecessors have all been taken. Returns whether it was new.
@@ -31,6 +37,7 @@ impl Member {
         let mut newest = self.newest.lock();
         let is_new = Some(shared.number) > *newest;
         if is_new {
+            self.held.lock().retain(|&(op, _)| op >= shared.oldest);
             handle_command(decode(&shared.body)?);
             *newest = Some(shared.number);
             self.advanced.notify_waiters();
@@ -50,7 +57,22 @@ impl Member {
         handle_command(None);
         leader.abort();
         self.owed.lock().retain(|_, to| !Arc::ptr_eq(to, &leader));
+        self.release_reports();
         self.controller.flush();
+    }
+
+    /// Has the reports that are held back go out with whatever the controller is sent next.
+    pub fn release_reports(&self) {
+        for (op, micros) in self.held.lock().drain(..) {
+            self.controller.send_later(&Report::Done { op, micros });
+        }
+    }
+
+    fn hold_report(&self, op: OpId, micros: u32) {
+        if self.held.lock().len() >= MOST_HELD {
+            self.release_reports();
+        }
+        self.held.lock().push((op, micros));
     }
 
     pub fn answer(&self, op: OpId, report: &Report, payload: &[u8]) {
@@ -64,7 +86,7 @@ impl Member {
             _ => None,
         };
         match micros {
-            Some(_) => self.controller.send_later(report),
+            Some(micros) => self.hold_report(op, micros),
             None => self.report_now(report, payload),
         }
         leader.send(&Outcome { op, micros });
@@ -72,11 +94,24 @@ impl Member {
 
     /// A failure is urgent, since the op's other workers wait until the controller aborts them.
     fn report_now(&self, report: &Report, payload: &[u8]) {
+        self.release_reports();
         match report {
             Report::Failed(op, error) => {
                 self.controller.send_urgent(&Report::Failed(*op, error.abridged()))
             }
             _ => self.controller.send_with(report, payload),
+        }
+    }
+
+    /// Waits until this shared command has been taken. It may be on its way from the controller.
+    async fn reach(&self, number: u64, handle_command: &mut impl FnMut(Option<Command>)) {
+        loop {
+            let advanced = self.advanced.notified();
+            if *self.newest.lock() >= Some(number) {
+                return;
+            }
+            handle_command(None);
+            advanced.await;
         }
     }
 
@@ -87,16 +122,19 @@ impl Member {
         handle_command: &mut impl FnMut(Option<Command>),
     ) -> Result<Infallible> {
         loop {
-            let shared: Shared = inbox.next().await?.message;
-            // Its predecessor may still be on its way from the controller.
-            loop {
-                let advanced = self.advanced.notified();
-                if *self.newest.lock() >= Some(shared.number.saturating_sub(1)) {
-                    break;
+            let Frame { message, payload } = inbox.next().await?;
+            let shared = match message {
+                Relayed::Shared(shared) => shared,
+                Relayed::Code(chunk) => {
+                    self.reach(chunk.after, handle_command).await;
+                    handle_command(Some(Command::Code(CodeChunk { bytes: payload, ..chunk })));
+                    handle_command(None);
+                    // A large program must not keep this thread from its heartbeats.
+                    tokio::task::yield_now().await;
+                    continue;
                 }
-                handle_command(None);
-                advanced.await;
-            }
+            };
+            self.reach(shared.number.saturating_sub(1), handle_command).await;
             let is_new = self.take(&shared, |command| {
                 self.owed.lock().extend(shared.launch.map(|op| (op, leader.clone())));
                 handle_command(Some(command));

@@ -2,19 +2,31 @@
 //!
 //! A write costs the controller a hundred times more than the command in it. So it writes a
 //! shared command to the leader alone, and leaves it in the members' outboxes until something
-//! else goes there, a heartbeat at the latest. A member treats its answer the same way. A leader
+//! else goes there, a heartbeat at the latest. A member holds its answer back as long. A leader
 //! therefore only brings early what each worker's own link brings anyway, and nothing is lost with it.
+//!
+//! The code of a large program is the exception: the controller sends a member its own copy only if
+//! the leader fails it.
 
 mod leader;
 mod member;
 
-use byway_protocol::{Command, OpId, Report, Result};
+use byway_protocol::{CodeChunk, Command, OpId, Report, Result, Shared};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use self::leader::Leader;
 use self::member::Member;
 use crate::{Credentials, Inbox, Outbox};
+
+/// What a leader passes on.
+#[derive(Serialize, Deserialize)]
+pub enum Relayed {
+    /// A command, in its order.
+    Shared(Shared),
+    /// Some of a program's code, whose bytes are the payload.
+    Code(CodeChunk),
+}
 
 /// A member's answer to each launch that its leader passes on.
 #[derive(Serialize, Deserialize)]
@@ -41,6 +53,9 @@ impl Team {
 
     /// Takes a command from the controller, and has `handle_command` carry out what is new in it.
     pub fn take(&self, command: Command, handle_command: impl FnOnce(Command)) -> Result<()> {
+        if !matches!(command, Command::Shared(_)) {
+            self.member.release_reports();
+        }
         match command {
             Command::Lead(lead) => {
                 let leader = Leader::start(lead, self.controller.clone(), &self.credentials);
@@ -49,6 +64,10 @@ impl Team {
             Command::Shared(shared) => {
                 self.leader.lock().iter().for_each(|leader| leader.relay(&shared));
                 self.member.take(&shared, handle_command)?;
+            }
+            Command::Code(chunk) => {
+                self.leader.lock().iter().for_each(|leader| leader.relay_code(&chunk));
+                handle_command(Command::Code(chunk));
             }
             command => handle_command(command),
         }
@@ -67,6 +86,10 @@ impl Team {
 
     /// Reports the end of an op, by way of the leader if that is how it came.
     pub fn answer(&self, op: OpId, report: &Report, payload: &[u8]) {
-        self.member.answer(op, report, payload);
+        let is_plain = matches!(report, Report::Done { .. }) && payload.is_empty();
+        let is_left = |leader: &Leader| leader.answer_with_members(op, report);
+        if !(is_plain && self.leader.lock().as_ref().is_some_and(is_left)) {
+            self.member.answer(op, report, payload);
+        }
     }
 }

@@ -4,6 +4,7 @@
 //! its work has the next launch before the last has ended.
 
 mod arguments;
+pub mod code;
 mod collectives;
 mod completion;
 mod copies;
@@ -205,7 +206,11 @@ impl Launcher {
             self.epochs.platform.collect_garbage();
         };
         let prepare = || {
-            let program = self.programs.load(engine, &job.program)?;
+            // A worker that waits for its leader is not to blame for a stall.
+            job.reporter.awaits_inputs.store(true, Relaxed);
+            let code = job.program.code.wait();
+            job.reporter.awaits_inputs.store(false, Relaxed);
+            let program = self.programs.load(engine, &job.program, code.map_err(Error::clone)?)?;
             let args =
                 arguments::gather(engine, &job.program, &job.args, &self.table.budget, &drain)?;
             Ok((program, args))

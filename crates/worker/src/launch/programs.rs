@@ -10,6 +10,7 @@ use byway_spans::Track;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::code::Arrival;
 use crate::buffers::budget::MemoryBudget;
 use crate::buffers::buffer::Resident;
 use crate::{Engine, EngineObject};
@@ -24,7 +25,9 @@ pub struct Programs {
 }
 
 pub struct LoadedProgram {
+    /// It lacks its code if that is sent apart from it.
     pub program: Arc<Program>,
+    pub code: Arrival,
     /// Its devices on this worker.
     pub devices: Arc<[DeviceId]>,
     pub results: Vec<Arc<ShardLayout>>,
@@ -47,6 +50,7 @@ impl Programs {
         &self,
         id: ProgramId,
         program: Arc<Program>,
+        code: Arrival,
         devices: Arc<[DeviceId]>,
         budget: &MemoryBudget,
     ) {
@@ -60,12 +64,12 @@ impl Programs {
             made.saturating_sub(donated.map(size).sum()).saturating_mul(devices.len() as u64);
         let results = signature.results.iter().cloned().map(Arc::new).collect();
         let (loaded, launches) = Default::default();
-        let known = LoadedProgram { program, devices, results, growth, loaded, launches };
+        let known = LoadedProgram { program, code, devices, results, growth, loaded, launches };
         self.known.lock().insert(id, Arc::new(known));
     }
 
     pub fn remove(&self, id: ProgramId) {
-        self.known.lock().remove(&id);
+        self.known.lock().remove(&id).inspect(|known| known.code.abandon());
     }
 
     pub fn find(&self, id: ProgramId) -> Option<Arc<LoadedProgram>> {
@@ -94,12 +98,17 @@ impl Programs {
     }
 
     /// The program as this engine runs it. Blocks.
-    pub fn load(&self, engine: &Arc<dyn Engine>, known: &LoadedProgram) -> Result<EngineObject> {
+    pub fn load(
+        &self,
+        engine: &Arc<dyn Engine>,
+        known: &LoadedProgram,
+        whole: &Program,
+    ) -> Result<EngineObject> {
         let loaded = known.loaded.lock().clone().filter(|held| Arc::ptr_eq(&held.engine, engine));
         if let Some(loaded) = loaded {
             return Ok(loaded.array);
         }
-        let handle = self.load_anew(engine, &known.program)?;
+        let handle = self.load_anew(engine, whole)?;
         *known.loaded.lock() = Some(Resident { engine: engine.clone(), array: handle.clone() });
         Ok(handle)
     }

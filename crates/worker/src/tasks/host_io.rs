@@ -94,7 +94,7 @@ pub async fn upload(task: Context, parts: Vec<Part>, mut arrivals: Arrivals) -> 
     let mut shards = vec![None; output.devices.len()];
     while shards.iter().any(Option::is_none) {
         let (number, bytes) = arrivals.recv().await.ok_or_else(missing)??;
-        let part = parts.get(number as usize).ok_or_else(missing)?;
+        let part = parts.iter().find(|part| part.number == number).ok_or_else(missing)?;
         let shard = densify(&output.spec, part.strides.clone(), bytes).await?;
         for (buffer, device) in shards.iter_mut().zip(output.devices.iter()) {
             if part.devices.contains(device) {
