@@ -51,7 +51,7 @@ def demo(hosts: Sequence[Host], credentials: str, pairs: int) -> Iterator[Row]:
 @contextmanager
 def credentials() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [launch.BYWAY, "credentials", "create", file := f"{folder}/cluster"]
+        command = [str(launch.BYWAY), "credentials", "create", file := f"{folder}/cluster"]
         subprocess.run(command, check=True, capture_output=True)
         yield file
 
@@ -78,7 +78,7 @@ def byway(program: str, hosts: Sequence[Host], credentials: str) -> Iterator[Con
 def tls_stream(hosts: Sequence[Host], credentials: str) -> Iterator[Contestant]:
     """Start a stream along byway's way: over loopback, and with TLS to the head and to a node."""
     laptop, head, node = hosts[:3]
-    program, target = launch.idle_binary("tls-stream"), []
+    program, target = launch.idle_binary("tls-stream"), list[str]()
     with ExitStack() as stack:
         for host, ip in ((node, node.ip), (head, head.ip), (laptop, "127.0.0.1")):
             command = host.command(program, credentials, f"--listen={ip}:0", *target)

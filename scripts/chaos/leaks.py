@@ -5,8 +5,7 @@ from collections.abc import Mapping
 
 import psutil
 
-# What one collective that XLA never lets go of may hold, and how much the figures wander.
-PER_ABANDONED = {"threads": 16, "descriptors": 16, "MiB": 16}
+# How much the figures wander.
 NOISE = {"threads": 12, "descriptors": 12, "MiB": 40}
 
 # Long enough for a worker to drop its old engines, and for a save to end.
@@ -33,7 +32,7 @@ def report(name: str, early: Footprint, late: Footprint, abandoned: int | None =
     return [
         f"{name} has grown in {key}"
         for key, noise in NOISE.items()
-        if late[key] > early[key] + noise + (abandoned or 0) * PER_ABANDONED[key]
+        if late[key] > early[key] + noise
     ]
 
 

@@ -89,7 +89,10 @@ impl Session {
         let request = SessionRequest::Download { ticket: Ticket(ticket), shards };
         let (py, request) = (read.py(), AdminRequest::Session(self.secret, request));
         self.with_connection(py, |connection| {
-            connection.with_client(py, async |client| Ok(client.send(&request)))?;
+            connection.with_client(py, async |client| {
+                client.send(&request);
+                Ok(())
+            })?;
             read.call1((Download(connection.clone()),))?;
             connection.with_client(py, async |client| client.response().await)
         })

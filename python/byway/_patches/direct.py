@@ -114,7 +114,7 @@ def _read(session: _native.Session, ticket: int, aval: Any, sharding: Any) -> ND
 
     def fill(download: _native.Download) -> None:
         for index in shards.values():
-            _fill(value[*index, ...], download)
+            _fill(value[index], download)
 
     try:
         session.download(ticket, list(shards), fill)
@@ -142,12 +142,12 @@ def _bytes_of(dense: NDArray) -> NDArray:
 
 
 @backend.cached
-def _distinct_shards(sharding: Any, shape: tuple[int, ...]) -> dict[int, tuple[slice, ...]]:
+def _distinct_shards(sharding: Any, shape: tuple[int, ...]) -> dict[int, Any]:
     """The number and index of the first shard that holds each part of an array."""
     indices, first = sharding.devices_indices_map(shape), dict[Any, int]()
     for number, device in enumerate(sharding._device_assignment):
         first.setdefault(indices[device], number)
-    return {number: index for index, number in first.items()}
+    return {number: (*index, ...) for index, number in first.items()}
 
 
 @backend.cached

@@ -36,18 +36,19 @@ pub async fn download(
     let send_all = async move {
         let mut outcome = Ok(());
         for offer in offers {
-            let sent = async {
-                let offer = offer.await.map_err(|_| ended())??;
-                let held = if let Offer::Held(held) = &offer { Some(held.first) } else { None };
-                let sent = match outcome {
-                    Ok(()) => send(&driver, session, offer, &outbox).await,
-                    Err(_) => Ok(driver.read(|core| offer.decline(&core.links))),
-                };
-                held.into_iter().for_each(|op| driver.handle(Event::DownloadEnded(session, op)));
-                sent
+            let offer = match offer.await.unwrap_or_else(|_| Err(ended())) {
+                Ok(offer) => offer,
+                Err(error) => {
+                    outcome = outcome.and(Err(error));
+                    continue;
+                }
             };
-            let sent = sent.await;
-            outcome = outcome.and(sent);
+            let held = if let Offer::Held(held) = &offer { Some(held.first) } else { None };
+            match outcome {
+                Ok(()) => outcome = send(&driver, session, offer, &outbox).await,
+                Err(_) => driver.read(|core| offer.decline(&core.links)),
+            }
+            held.into_iter().for_each(|op| driver.handle(Event::DownloadEnded(session, op)));
         }
         outcome
     };
@@ -59,7 +60,7 @@ async fn send(driver: &Driver, session: SessionId, offer: Offer, outbox: &Outbox
     while let Some(chunk) = chunks.try_next().await? {
         match chunk.len() {
             0 => {}
-            ..=INLINE_BYTES => outbox.send_with(&PROCEED, &chunk),
+            1..=INLINE_BYTES => outbox.send_with(&PROCEED, &chunk),
             _ => outbox.send_bulk(&PROCEED, chunk).await?,
         }
     }
