@@ -1,5 +1,6 @@
 """The client package's own threads."""
 
+import _thread
 import ctypes
 import itertools
 import threading
@@ -13,8 +14,17 @@ _enter = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda number: _starting.pop(nu
 
 def start(name: str, target: Callable[[], object]) -> None:
     """Starts a daemon thread, also for a script that uses JAX while Python exits."""
+
+    # Ctrl-C inside `Thread.start` can turn into a RuntimeError, or leave the target listed for
+    # ever. So that call is made on a bare thread, which gets no signals.
+    def begin() -> None:
+        try:
+            threading.Thread(target=target, name=f"byway-{name}", daemon=True).start()
+        except RuntimeError:
+            target()
+
     try:
-        threading.Thread(target=target, name=f"byway-{name}", daemon=True).start()
+        _thread.start_new_thread(begin, ())
     except RuntimeError:
         start_unlisted(target)
 

@@ -1,8 +1,12 @@
 """Uploads and downloads on the package's own connection. The differential test has more dtypes."""
 
+import gc
+import itertools
 import os
 import signal
+import sys
 import threading
+import weakref
 from pathlib import Path
 
 import byway
@@ -11,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 import pytest
+from byway import _threads
 from byway._patches import direct
 from harness import bytes_in_use, eventually
 from jax.experimental import io_callback
@@ -110,3 +115,35 @@ def test_a_prefetch_of_a_failed_or_donated_array_raises_only_when_it_is_read(clu
     for wait in (lambda: np.asarray(failed)), jax.effects_barrier:
         with pytest.raises(jax.errors.JaxRuntimeError, match="no such batch"):
             wait()
+
+
+def test_a_shard_of_strings_is_left_to_the_stock_client(cluster):
+    x = jax.device_put(np.array(list("abcd"), np.dtypes.StringDType()), on(0, 1, 2, 3))
+    assert np.asarray(x.addressable_shards[1].data).tolist() == ["b"]
+
+
+def test_ctrl_c_while_a_thread_starts_is_raised_and_neither_repeats_nor_keeps_its_target():
+    def start_and_interrupt(moment):
+        def hook(*_):
+            if next(events) == moment:
+                raise KeyboardInterrupt
+
+        def target():
+            runs.append(moment)
+
+        events = itertools.count()
+        try:
+            sys.setprofile(hook)
+            _threads.start("test", target)
+            sys.setprofile(None)
+        except KeyboardInterrupt:
+            return weakref.ref(target)
+        assert next(events) <= moment, "it was swallowed"
+
+    runs = []
+    for moment in itertools.count():
+        if (target := start_and_interrupt(moment)) is None:
+            break
+        eventually(lambda target=target: target() is None or gc.collect() < 0, 5)
+    eventually(lambda: moment in runs)
+    assert moment > 3 and len(runs) == len(set(runs))

@@ -13,18 +13,17 @@ const LAYOUT: &[u8] = b"\x0a\x01\x00";
 /// Describes a program without compiling it. All its arrays are taken to be replicated `f32[4]`.
 ///
 /// A function called `idle_3_to_5` takes three and makes five, and `idle_3_to_5_in_100` also has 100
-/// bytes of machine code. Any other takes one and makes one.
+/// bytes of machine code. Any other takes one and makes one, which is a scalar for `x.sum()`.
 pub fn describe(module: &[u8], devices: usize) -> Compiled {
     let (parameters, results, code) = parse_name(module).unwrap_or((1, 1, None));
-    let shape = Shape::new(vec![4]).expect("it is small");
-    let spec = ShardSpec { dtype: DType::F32, shape, memory: MemoryKind::Device };
-    let port = ShardLayout { spec, layout: None };
+    let is_sum = memchr::memmem::find(module, b"jit__reduce_sum").is_some();
+    let (dims, layout) = if is_sum { (vec![], &[][..]) } else { (vec![4], LAYOUT) };
     let replicated = |count| (devices > 1).then(|| vec![Bytes::new(); count]);
     Compiled {
         signature: Signature {
             name: "idle".into(),
-            parameters: vec![port.clone(); parameters],
-            results: vec![port; results],
+            parameters: vec![port(vec![4]); parameters],
+            results: vec![port(dims); results],
             collective: devices > 1,
             ..Signature::default()
         },
@@ -32,9 +31,15 @@ pub fn describe(module: &[u8], devices: usize) -> Compiled {
         parameter_shardings: replicated(parameters),
         result_shardings: replicated(results),
         parameter_layouts: vec![LAYOUT.into(); parameters],
-        result_layouts: vec![LAYOUT.into(); results],
+        result_layouts: vec![layout.into(); results],
         ..Compiled::default()
     }
+}
+
+fn port(dims: Vec<usize>) -> ShardLayout {
+    let shape = Shape::new(dims).expect("it is small");
+    let spec = ShardSpec { dtype: DType::F32, shape, memory: MemoryKind::Device };
+    ShardLayout { spec, layout: None }
 }
 
 fn parse_name(module: &[u8]) -> Option<(usize, usize, Option<usize>)> {

@@ -52,7 +52,7 @@ def is_live(leaf: Any) -> bool:
 def can_download(array: Any) -> bool:
     return (
         is_live(array)
-        and array.dtype.kind != "T"
+        and not array.dtype.hasobject
         and array.size > 0
         and _is_plain(array.sharding)
         and is_allowed(config.transfer_guard_device_to_host)
