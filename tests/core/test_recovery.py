@@ -11,6 +11,7 @@ import byway
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 import raw_client as raw
 from harness import byway_run, code, eventually
@@ -185,14 +186,22 @@ def test_a_callback_that_the_client_is_still_running_is_not_called_again(cluster
 def test_a_thread_on_other_workers_goes_on_during_the_pause(cluster):
     lost, elsewhere = jax.device_put(VALUES[:2], on(4, 5)), jax.device_put(VALUES[:2], on(0, 1))
     step(elsewhere + 0, elsewhere).block_until_ready()
+    supervisor = psutil.Process(workers()[2]["pid"]).parent()
+    before = set(supervisor.children())
+
+    def successors():
+        return [it for it in set(supervisor.children()) - before if "worker" in it.cmdline()]
+
     kill(2)
-    eventually(lambda: workers()[2]["state"] == "starting", 60)
-    os.kill(replacement := workers()[2]["pid"], signal.SIGSTOP)
+    eventually(successors, 60)
+    (replacement,) = successors()
+    replacement.suspend()
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(lambda: np.asarray(lost + 1))
         step(elsewhere + 0, elsewhere).block_until_ready()
-        assert recovery()["is_recovering"] or workers()[2]["state"] == "up"
-        os.kill(replacement, signal.SIGCONT)
+        is_recovering = recovery()["is_recovering"]
+        replacement.resume()
+        assert is_recovering
         assert np.array_equal(waiting.result(), VALUES[:2] + 1)
 
 
