@@ -10,7 +10,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::connection::Connection;
-use crate::memory::Lent;
+use crate::memory::{Lent, prefaulted};
 
 /// Reads the bytes of a download in their order.
 #[pyclass(frozen, module = "byway._native")]
@@ -26,7 +26,9 @@ impl Download {
         // SAFETY: the buffer keeps its memory, which has just been checked, until this call ends.
         let place =
             unsafe { std::slice::from_raw_parts_mut(place.buf_ptr().cast(), place.len_bytes()) };
-        self.0.with_client(py, async |client| client.read_bytes(place).await)
+        prefaulted(place, |place| {
+            self.0.with_client(py, async |client| client.read_bytes(place).await)
+        })
     }
 }
 

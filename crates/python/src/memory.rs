@@ -1,13 +1,20 @@
 //! Bytes that Rust and Python share without a copy.
 #![allow(unsafe_code)]
 
-use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{ptr, thread};
 
 use bytes::Bytes;
 use byway_array::ShardSpec;
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+
+/// How much memory is handled at a time: a huge page.
+const STEP: usize = 2 << 20;
+
+/// The size from which a second thread saves more time on page faults than it takes to start.
+const PREFAULT_BYTES: usize = 16 << 20;
 
 /// Read-only bytes that `np.asarray` views as `uint8`.
 #[pyclass(frozen, module = "byway._native")]
@@ -81,7 +88,6 @@ pub unsafe fn view(
 /// Each address must be that of as many bytes as its shard has, which nothing else uses. With
 /// `release`, nobody may read the shards afterwards.
 pub unsafe fn pour(copies: &[(&Bytes, usize)], release: bool) {
-    const STEP: usize = 2 << 20;
     let len = copies.first().map_or(0, |copy| copy.0.len());
     for (_, address) in copies {
         // SAFETY: the advice is only a hint.
@@ -99,6 +105,29 @@ pub unsafe fn pour(copies: &[(&Bytes, usize)], release: bool) {
             unsafe { advise(shard.as_ptr().addr() + start, range.len(), libc::MADV_DONTNEED) };
         }
     }
+}
+
+/// Has `fill` write new memory from its start, while another thread faults its pages in from the
+/// end. The kernel can take as long to hand out pages as a network takes to fill them.
+pub fn prefaulted<T>(place: &mut [u8], fill: impl FnOnce(&mut [u8]) -> T) -> T {
+    let (address, len, has_ended) = (place.as_ptr().addr(), place.len(), AtomicBool::new(false));
+    if len < PREFAULT_BYTES {
+        return fill(place);
+    }
+    let prefault = || {
+        let starts = (address.next_multiple_of(STEP)..address + len - STEP).step_by(STEP).rev();
+        for start in starts.take_while(|_| !has_ended.load(Relaxed)) {
+            // SAFETY: the advice changes no byte.
+            unsafe { advise(start, STEP, libc::MADV_POPULATE_WRITE) };
+        }
+    };
+    thread::scope(|scope| {
+        // Without the thread, `fill` takes all the faults.
+        let _ = thread::Builder::new().name("byway-prefault".into()).spawn_scoped(scope, prefault);
+        let result = fill(place);
+        has_ended.store(true, Relaxed);
+        result
+    })
 }
 
 /// Gives advice about the whole pages in a range.
