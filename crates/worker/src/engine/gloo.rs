@@ -7,6 +7,7 @@
 
 mod abort;
 pub(crate) mod admission;
+mod backoff;
 mod clock;
 mod imports;
 pub(crate) mod waits;

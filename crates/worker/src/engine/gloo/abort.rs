@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use libc::{c_int, epoll_event, pthread_attr_t, pthread_cond_t, pthread_t};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{clock, imports};
+use super::{backoff, clock, imports};
 
 /// How long the event loop goes on after an abort, to fail most waits in the ordinary way.
 const GRACE: Duration = Duration::from_millis(100);
@@ -65,9 +65,11 @@ impl Owner {
     /// Runs `work` for this Gloo. The threads that jaxlib starts in it work for this Gloo for good.
     pub fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
         static INSTALL: Once = Once::new();
-        // SAFETY: the function has the type of `pthread_create`, and keeps its contract.
+        // SAFETY: both functions have the types of those that they replace, and keep their
+        // contracts. `epoll_wait` may always report no event.
         INSTALL.call_once(|| unsafe {
             imports::replace("/jaxlib/", c"pthread_create", pthread_create as _);
+            imports::replace("/jaxlib/", c"epoll_wait", epoll_wait as _);
         });
         let outer = OWNER.replace(Some(self.clone()));
         let outcome = work();
@@ -77,11 +79,6 @@ impl Owner {
 
     /// Has the event loop of this epoll instance halt soon, and then time out all waits.
     pub fn abort(&self, epoll: RawFd) {
-        static INSTALL: Once = Once::new();
-        // SAFETY: the function has the type of `epoll_wait`, which may always report no event.
-        INSTALL.call_once(|| unsafe {
-            imports::replace("/jaxlib/", c"epoll_wait", epoll_wait as _);
-        });
         let mut state = self.0.lock();
         if state.phase == Phase::Running {
             state.phase = Phase::Aborted(epoll);
@@ -150,6 +147,7 @@ unsafe extern "C" fn epoll_wait(
         std::thread::sleep(Duration::from_millis(10));
         return 0;
     }
+    backoff::before_turn();
     // SAFETY: the caller has met the conditions of `epoll_wait`.
     unsafe { libc::epoll_wait(epoll, events, capacity, milliseconds) }
 }
