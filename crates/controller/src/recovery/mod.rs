@@ -79,6 +79,8 @@ struct History {
     last_pause_ended: Option<Instant>,
     /// The number of the newest loss that it is known not to have recovered from.
     reported_loss: Option<u64>,
+    /// The number of the newest loss when it last recovered.
+    recovered_loss: Option<u64>,
     /// Whether a loader has stuck since one last gave a batch.
     has_stuck_loader: bool,
 }
@@ -283,6 +285,7 @@ impl Controller {
             lost: Duration::ZERO,
             last_pause_ended: None,
             reported_loss: None,
+            recovered_loss: None,
             has_stuck_loader: false,
         };
         let own = Recovery {

@@ -401,10 +401,15 @@ impl Controller {
         history.lost += now - pause.began;
         history.last_pause_ended = Some(now);
         let is_drain = pause.is_planned && !pause.causes.is_empty();
-        history.recoveries += u64::from(pause.has_recovered && !is_drain);
+        // An op that comes as a replay ends may pause once more, only to be tried again.
+        let is_repeat = pause.has_recovered
+            && history.recovered_loss.replace(self.recovery.losses) == Some(self.recovery.losses)
+            && pause.replayed == 0;
+        history.recoveries += u64::from(pause.has_recovered && !is_drain && !is_repeat);
         let (losses, count, seconds) =
             (pause.losses(), pause.replayed, (now - pause.began).as_secs_f32());
         let line = match (pause.has_recovered, pause.failure.or(pause.last_try)) {
+            (true, None) if is_repeat => None,
             (true, None) if is_drain => {
                 let line = format!("client {session} has paused for {seconds:.1} s for a drain");
                 self.record(EventKind::Drain, line);

@@ -118,6 +118,11 @@ impl World {
         if has_given_up && !message.contains("gave another value") && !message.ends_with(" tries") {
             self.sightings.excuse(session());
         }
+        if message.contains("has recovered from") {
+            let losses = self.outages.losses;
+            let is_repeat = self.outages.recovered_from.insert(session(), losses) == Some(losses);
+            assert!(!is_repeat || !message.contains("replayed 0 "), "said twice: {message}");
+        }
         let situations = [
             ("has recovered from", "recovery: complete"),
             ("is protected again", "recovery: session protected again"),

@@ -27,6 +27,8 @@ pub struct Outages {
     pub is_stored: bool,
     /// The sessions that have had five more losses after the first of a pause.
     pub exhausted: BTreeSet<SessionId>,
+    /// For each session, how many losses there had been when it was last said to have recovered.
+    pub recovered_from: BTreeMap<SessionId, u32>,
     /// For each session, the losses that its latest pause has had to deal with.
     pause_losses: BTreeMap<SessionId, usize>,
     /// Whether work of a recovery has just been sent that is to be hit by a loss.
