@@ -154,7 +154,7 @@ impl Controller {
                 is_whole: matches!(input, Shards::Whole(_)),
                 shares: Vec::new(),
                 form,
-                copies: Vec::new(),
+                copies: Vec::with_capacity(1),
                 deposits: Vec::new(),
                 files: Vec::new(),
                 state: State::Keeping,

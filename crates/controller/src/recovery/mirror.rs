@@ -321,6 +321,7 @@ impl Controller {
                 if self.recovery.held_bytes + bytes > self.config.recovery.memory {
                     return false;
                 }
+                deposits.reserve_exact(1);
                 deposits.push((share.digest, *bytes));
                 self.recovery.held_bytes += bytes;
             }

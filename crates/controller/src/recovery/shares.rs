@@ -50,7 +50,7 @@ impl Replies {
         let mut groups = Vec::from_iter(self.0.into_values());
         groups.iter_mut().for_each(|group| group.owners.sort_unstable());
         groups.sort_unstable_by_key(|group| group.owners[0]);
-        let mut all = Vec::from_iter((0..buffers).map(|_| Vec::new()));
+        let mut all = Vec::from_iter((0..buffers).map(|_| Vec::with_capacity(groups.len())));
         for group in groups {
             let owners = Owners::from(group.owners);
             for (of_buffer, share) in all.iter_mut().zip(group.shares) {

@@ -66,6 +66,8 @@ impl Shares {
             && place.shares.iter().all(|(digest, _)| *digest != share.digest)
         {
             self.bytes.fetch_add(contents.bytes(), Relaxed);
+            // A place seldom has more than two, and there may be a million places.
+            place.shares.reserve_exact(1);
             place.shares.push((share.digest, contents));
         }
     }

@@ -169,7 +169,7 @@ async fn keep(task: Context, first: KeptId, budget: &Arc<MemoryBudget>) -> Resul
 /// Blocks.
 fn read(input: &Input, budget: &MemoryBudget) -> Result<Contents> {
     let twin = input.shards().next().and_then(|(buffer, _)| twin(budget, buffer));
-    let mut contents = Contents { pieces: Vec::new(), order: Vec::new(), twin };
+    let mut contents = Contents { pieces: Vec::with_capacity(1), order: Vec::new(), twin };
     for (buffer, shard) in input.shards() {
         let bytes = buffer.read(shard)?;
         let digest = digest(&bytes);
