@@ -67,7 +67,8 @@ def test_slow_steps_run_32_ahead_also_after_many_fast_ones():
         import os, signal, threading, time
         import byway, jax, jax.numpy as jnp
         fast = jax.jit(lambda x: x + 1)
-        slow = jax.jit(lambda x: jax.lax.fori_loop(0, 10**6, lambda _, x: jnp.cos(x), x))
+        # 32 of these must take over two seconds, also on a fast processor.
+        slow = jax.jit(lambda x: jax.lax.fori_loop(0, 10**7, lambda _, x: jnp.cos(x), x))
         x = slow(fast(jnp.ones(64))).block_until_ready()
         for _ in range(500):
             x = fast(x)
