@@ -13,7 +13,8 @@ use byway_protocol::{
     SessionId, Share, ShareChunk, ShareCopy, SnapshotWork, decode, digest, encode,
 };
 use byway_transport::AlignedBuf;
-use futures_util::future::{try_join_all, try_join4};
+use futures_util::future::{try_join, try_join_all, try_join4};
+use futures_util::stream::{FuturesUnordered, TryStreamExt};
 use rustc_hash::FxHashMap;
 use tokio::sync::Semaphore;
 
@@ -98,10 +99,9 @@ pub async fn run(
             );
             let (shares, turns) = (&budget.shares, &Semaphore::new(DEPOSITS_AT_ONCE));
             let channel = |copy| Channel { task: &task, uplink, turns, copy };
-            let sends = Vec::from_iter(sends.into_iter().map(|copy| channel(copy).send(shares)));
-            let fetches =
-                Vec::from_iter(fetches.into_iter().map(|copy| channel(copy).receive(shares)));
-            try_join4(try_join_all(sends), try_join_all(fetches), stored, loaded).await?;
+            let sent = move_all(sends, |copy| channel(copy).send(shares));
+            let fetched = move_all(fetches, |copy| channel(copy).receive(shares));
+            try_join4(sent, fetched, stored, loaded).await?;
             Ok(Outcome::default())
         }
         SnapshotWork::Restore(shares) => {
@@ -118,6 +118,26 @@ pub async fn run(
             .await
         }
     }
+}
+
+/// Copies between workers all begin at once, since each may wait for its other end. Those to or from
+/// the controller begin in turn, so that thousands of them take no memory while they wait.
+async fn move_all<F: Future<Output = Result<()>>>(
+    copies: Vec<ShareCopy>,
+    begin: impl Fn(ShareCopy) -> F,
+) -> Result<()> {
+    let (with_controller, with_peers): (Vec<_>, Vec<_>) =
+        copies.into_iter().partition(|copy| copy.peer == Holder::Controller);
+    let at_once = try_join_all(Vec::from_iter(with_peers.into_iter().map(&begin)));
+    let mut waiting = with_controller.into_iter().map(begin);
+    let in_turn = async move {
+        let mut moving = FuturesUnordered::from_iter(waiting.by_ref().take(DEPOSITS_AT_ONCE));
+        while moving.try_next().await?.is_some() {
+            moving.extend(waiting.next());
+        }
+        Ok(())
+    };
+    try_join(at_once, in_turn).await.map(drop)
 }
 
 /// A share may have lain in memory for hours, and may be the very memory that launches read. Blocks.
