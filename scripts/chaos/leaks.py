@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
 import psutil
 
@@ -40,5 +41,14 @@ def _sample(process: psutil.Process) -> Footprint:
     return {
         "threads": process.num_threads(),
         "descriptors": process.num_fds(),
-        "MiB": process.memory_info().rss >> 20,
+        "MiB": _memory(process) >> 20,
     }
+
+
+def _memory(process: psutil.Process) -> int:
+    """The resident bytes, apart from the code of libraries, which is read in when it first runs.
+
+    A worker's first compilation may come at any time, and reads in about 35 MiB of jaxlib.
+    """
+    maps = process.memory_maps()
+    return sum(one.anonymous if ".so" in Path(one.path).suffixes else one.rss for one in maps)
