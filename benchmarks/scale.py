@@ -88,9 +88,10 @@ class Cluster(NamedTuple):
 
 def run(pairs: int) -> Iterator[Row]:
     yield from rows([measure(workers, pairs) for workers in WORKERS])
-    copies = program_copies(PROGRAM_WORKERS)
+    samples = [program_copies(PROGRAM_WORKERS) for _ in range(pairs)]
+    copies = median(samples)
     work = f"A program of {PROGRAM_BYTES // usage.MIB} MiB to {PROGRAM_WORKERS:,} simulated workers"
-    ours = f"{copies:,.1f} copies from the controller"
+    ours = f"{copies:,.1f} ({min(samples):,.1f}-{max(samples):,.1f}) copies from the controller"
     yield Row(work, ours, f"<= {ALLOWED_COPIES}", copies <= ALLOWED_COPIES)
 
 
